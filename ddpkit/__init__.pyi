@@ -1,0 +1,17 @@
+from . import collectives as collectives
+from . import plots as plots
+from .costs.traffic import traffic as traffic
+from .devices import setup as setup
+from .errors import UsageError as UsageError
+from .sharding import DATA_AXIS as DATA_AXIS
+from .sharding import replicate as replicate
+from .sharding import shard as shard
+from .sharding import unreplicate as unreplicate
+from .sharding import unshard as unshard
+from .strategies import STRATEGIES as STRATEGIES
+from .strategies import parallelize as parallelize
+from .strategies.equality import check as check
+from .strategies.equality import compare as compare
+from .strategies.model_state import sync_batch_norm as sync_batch_norm
+from .training.checkpoints import restore as restore
+from .training.checkpoints import save as save

@@ -1,0 +1,1 @@
+"""Memory and traffic: predicted on paper, and read from compiled programs."""

@@ -1,0 +1,131 @@
+"""Run a reader's answer through its exercise's checker, and say how it went.
+
+The checker of exercise "4.2" is `exercise_2(answer)` in `exercises/lesson_04.py`. It calls the
+answer and raises `Wrong`, with the reason, if it is not right.
+"""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+
+from ddpkit.errors import UsageError
+from ddpkit.sharding import PyTree, named_leaves
+
+Answer: TypeAlias = Callable[..., Any]
+
+
+class Wrong(Exception):
+    """The answer ran, and this is how it is wrong."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How an answer fared."""
+
+    status: Literal["not attempted", "wrong", "correct"]
+    reason: str = ""
+
+
+def grade(exercise: str, answer: Answer) -> None:
+    """Check an answer and print the verdict. A wrong answer never stops the notebook."""
+    verdict = judge(exercise, answer)
+    print(f"Exercise {exercise}: {verdict.status}. {verdict.reason}".strip())
+
+
+def judge(exercise: str, answer: Answer) -> Verdict:
+    """The verdict that `grade` prints."""
+    checker = _checker(exercise)
+    untouched = False
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        nonlocal untouched
+        try:
+            result = answer(*args, **kwargs)
+        except NotImplementedError as error:
+            untouched = not error.args  # JAX's own come with a message
+            raise
+        if result is None:
+            raise Wrong("Your function returned None: is a `return` missing?")
+        return result
+
+    try:
+        with jax.default_matmul_precision("highest"):
+            checker(watched)
+    except Wrong as wrong:
+        return Verdict("wrong", str(wrong))
+    except Exception as error:
+        if untouched:
+            return Verdict("not attempted")
+        first_line = str(error).strip().partition("\n")[0]
+        return Verdict("wrong", f"Running it raised {type(error).__name__}: {first_line}")
+    return Verdict("correct")
+
+
+def expect(
+    got: PyTree,
+    want: PyTree,
+    what: str = "The result",
+    *,
+    mistakes: Mapping[str, PyTree] | None = None,
+    tolerance: float = 1e-4,
+) -> None:
+    """Raise `Wrong` unless `got` matches `want`, to `tolerance` of each leaf's largest value.
+
+    `mistakes` maps an explanation to the result that a likely mistake would give.
+    """
+    difference = _difference(got, want, tolerance)
+    if difference is None:
+        return
+    for explanation, result in (mistakes or {}).items():
+        if _difference(got, result, tolerance) is None:
+            raise Wrong(explanation)
+    raise Wrong(f"{what} {difference}")
+
+
+def _difference(got: PyTree, want: PyTree, tolerance: float) -> str | None:
+    mine, right = named_leaves(got), named_leaves(want)
+    if mine.keys() != right.keys():
+        return f"is laid out as {_outline(got)}, where {_outline(want)} is needed."
+    for name in right:
+        a, b = np.asarray(mine[name], np.float64), np.asarray(right[name], np.float64)
+        where = f"(at {name}) " if name else ""
+        if a.shape != b.shape:
+            return f"{where}has shape {a.shape}, where {b.shape} is needed."
+        if not np.isfinite(a).all():
+            return f"{where}holds NaN or infinity: a division by zero?"
+        allowed = tolerance * np.abs(b).max(initial=0) + 1e-9
+        if np.abs(a - b).max(initial=0) > allowed:
+            return where + _how_it_differs(a, b, allowed)
+    return None
+
+
+def _how_it_differs(a: np.ndarray, b: np.ndarray, allowed: float) -> str:
+    if a.size == 1:
+        return f"is {a.item():,.10g}, where {b.item():,.10g} is right."
+    factor = (a * b).sum() / max((b * b).sum(), 1e-300)
+    if factor and np.abs(a / factor - b).max() <= allowed:
+        if factor < 0:
+            return "has the wrong sign."
+        if factor > 1:
+            return f"is {factor:.3g} times too large: summed where a mean was needed?"
+        return f"is {1 / factor:.3g} times too small: divided once too often?"
+    at = tuple(int(i) for i in np.unravel_index(np.abs(a - b).argmax(), a.shape))
+    return f"is {a[at]:.4g} at index {at}, where {b[at]:.4g} is right."
+
+
+def _outline(tree: PyTree) -> Any:
+    return jax.tree.map(lambda x: f"array{np.shape(x)}" if np.ndim(x) else "number", tree)
+
+
+def _checker(exercise: str) -> Callable[[Answer], None]:
+    lesson, _, number = str(exercise).partition(".")
+    module = f"ddpkit.course.exercises.lesson_{lesson:0>2}"
+    if importlib.util.find_spec(module):
+        checker = getattr(importlib.import_module(module), f"exercise_{number}", None)
+        if checker:
+            return checker
+    raise UsageError(f'there is no exercise {exercise!r}: use the number in its heading, as "4.2"')

@@ -1,0 +1,1 @@
+"""Models, which know nothing of meshes, axis names or strategies."""

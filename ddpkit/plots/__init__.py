@@ -1,0 +1,5 @@
+"""Every picture of the course. Each function returns a `Picture`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

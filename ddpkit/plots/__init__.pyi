@@ -1,0 +1,3 @@
+from .charts import bars as bars
+from .charts import curves as curves
+from .style import Picture as Picture
