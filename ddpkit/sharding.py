@@ -32,7 +32,8 @@ def make_mesh(devices: Sequence[Device], **sizes: int) -> Mesh:
 
 def replicate(tree: PyTree, devices: Sequence[Device]) -> PyTree:
     """Give each device a copy of every array, along the leading axis that `pmap` expects."""
-    copies = jax.tree.map(lambda x: to_host(x)[None].repeat(len(devices), axis=0), tree)
+    first = np.zeros(len(devices), int)
+    copies = jax.tree.map(lambda x: to_host(x)[None][first], tree)
     return _one_row_each(copies, devices)
 
 

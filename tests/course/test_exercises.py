@@ -37,7 +37,7 @@ def is_definition(node):
 
 
 def definitions(lesson, last_cell):
-    """The imports, functions and constants that the reader has by then, without the lesson's run."""
+    """The imports, functions and constants that the reader has by then; nothing else runs."""
     namespace = {}
     for kind, source in cells(lesson)[: last_cell + 1]:
         if kind == "code":
