@@ -1,0 +1,1 @@
+"""Train a GPT: settings, the loop, checkpoints and the run's folder."""
