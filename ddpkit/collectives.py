@@ -142,7 +142,7 @@ def server_all_reduce(x: Array, axis_name: str) -> Array:
     workers = range(1, axis_size(axis_name))
     for worker in workers:
         x = x + lax.ppermute(x, axis_name, [(worker, 0)])
-    for worker in workers:
+    for worker in reversed(workers):
         x = _overwrite(x, axis_name, [(0, worker)])
     return x
 

@@ -1,4 +1,11 @@
 from .charts import bars as bars
 from .charts import curves as curves
+from .communication import messages as messages
+from .communication import ring_progress as ring_progress
+from .communication import timelines as timelines
+from .linear import arrows as arrows
+from .linear import descent as descent
+from .linear import fit as fit
+from .linear import matrices as matrices
 from .placement import placement as placement
 from .style import Picture as Picture

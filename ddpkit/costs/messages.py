@@ -1,0 +1,214 @@
+"""The collectives of a program, as messages between devices, and the report that lists them."""
+
+import html
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddpkit.costs.hlo import Buffer, Groups
+
+PERMUTE = "collective-permute"
+# How often each built-in collective goes round a ring of its devices.
+LAPS = {"all-reduce": 2, "reduce-scatter": 1, "all-gather": 1, "all-to-all": 1}
+
+
+class Message(NamedTuple):
+    """Bytes that go from one device to another. Devices are numbered in the mesh's order."""
+
+    sender: int
+    receiver: int
+    bytes: float
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One operation of a compiled program in which devices exchange data."""
+
+    kind: str  # PERMUTE, or a key of LAPS
+    groups: Groups  # the devices that act together; for a permute, (sender, receiver) pairs
+    buffers: tuple[Buffer, ...]  # whole arrays: after an all-gather, before a reduce-scatter
+    asked: tuple[Buffer, ...]  # the same, in the types they had before they were compiled
+    inserted: bool = False  # by the compiler, with no such call in the source
+    source: str = ""
+    count: int = 1  # how often it runs in one call
+
+    @property
+    def bytes(self) -> int:
+        """The size of its arrays."""
+        return sum(buffer.bytes for buffer in self.buffers)
+
+    @property
+    def dtype(self) -> str:
+        return _type_names(self.buffers)
+
+    @property
+    def asked_dtype(self) -> str:
+        return _type_names(self.asked)
+
+    @property
+    def bytes_sent(self) -> int:
+        """The most that one device sends for it, over all the times that it runs."""
+        return int(self.sent_by(1 + max(map(max, self.groups), default=0)).max()) * self.count
+
+    def steps(self) -> list[list[Message]]:
+        """The messages of one run, step by step. A built-in collective is played as a ring."""
+        if self.kind == PERMUTE:
+            sends = [Message(a, b, self.bytes) for a, b in self.groups if a != b]
+            return [sends] if sends else []
+        steps: list[list[Message]] = [
+            [] for _ in range(LAPS[self.kind] * (max(map(len, self.groups)) - 1))
+        ]
+        for group in self.groups:
+            n = len(group)
+            for step in range(LAPS[self.kind] * (n - 1)):
+                hop = step + 1 if self.kind == "all-to-all" else 1  # which needs no relaying
+                steps[step] += [
+                    Message(group[i], group[(i + hop) % n], self.bytes / n) for i in range(n)
+                ]
+        return steps
+
+    def sent_by(self, devices: int) -> np.ndarray:
+        """The bytes that each device sends in one run."""
+        sent = np.zeros(devices, np.int64)
+        for group in self.groups:
+            if self.kind != PERMUTE:
+                n = len(group)
+                sent[list(group)] = math.ceil(LAPS[self.kind] * (n - 1) * self.bytes / n)
+            elif group[0] != group[1]:
+                sent[group[0]] += self.bytes
+        return sent
+
+
+class Loop(NamedTuple):
+    """Collectives and inner loops, in the order in which they run, `trips` times over."""
+
+    trips: int
+    body: Sequence["Collective | Loop"]
+
+    def counted(self, outer_trips: int = 1) -> Iterator[Collective]:
+        """Each collective once, with the number of times that it runs."""
+        for part in self.body:
+            if isinstance(part, Loop):
+                yield from part.counted(outer_trips * self.trips)
+            else:
+                yield replace(part, count=outer_trips * self.trips)
+
+    def steps(self) -> Iterator[list[Message]]:
+        for _ in range(self.trips):
+            for part in self.body:
+                yield from part.steps()
+
+
+@dataclass(frozen=True, repr=False)
+class Traffic:
+    """What one call of a compiled function communicates. A notebook shows a table and a picture."""
+
+    schedule: Loop
+    bytes_by_device: tuple[int, ...]
+    bytes_asked: int  # `bytes_sent` if no type were widened, as the CPU compiler widens bfloat16
+    uncounted: tuple[str, ...] = ()  # what the figures leave out
+    upper_bound: bool = False  # whether some branch that was counted may not run
+
+    @property
+    def ops(self) -> list[Collective]:
+        """The collectives, in the program's order."""
+        return list(self.schedule.counted())
+
+    @property
+    def bytes_sent(self) -> int:
+        """The most that one device sends."""
+        return max(self.bytes_by_device)
+
+    @property
+    def step_count(self) -> int:
+        """How many rounds of messages there are. Each costs one latency."""
+        return sum(op.count * len(op.steps()) for op in self.ops)
+
+    def steps(self) -> Iterator[list[Message]]:
+        """Every message, step by step, with loops played out."""
+        return self.schedule.steps()
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the figures needs to know."""
+        notes = [f"Not counted: {what}." for what in self.uncounted]
+        if self.upper_bound:
+            notes.append("This is an upper bound: each conditional counts as its heaviest branch.")
+        if self.bytes_asked != self.bytes_sent:
+            notes.append(f"In the types asked for it would send {self.bytes_asked:,} bytes.")
+        return notes
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                f"{cell:{'<<<>>>'[i]}{width}}"
+                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+            )
+            for row in rows
+        ]
+        return "\n".join([*lines, self._summary(), *self.notes])
+
+    def _repr_html_(self) -> str:
+        rows = [
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for i, row in enumerate(self._rows())
+            for tag in ["td" if i else "th"]
+        ]
+        table = "<table>\n" + "".join(f"<tr>{row}</tr>\n" for row in rows) + "</table>\n"
+        text = html.escape(" ".join([self._summary(), *self.notes]))
+        return f"{table if rows else ''}<p>{text}</p>"
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        from ddpkit import plots
+
+        bundle: dict[str, Any] = {"text/plain": repr(self), "text/html": self._repr_html_()}
+        display(bundle, raw=True)
+        if self.bytes_sent:
+            display(plots.messages(self))
+
+    def _summary(self) -> str:
+        if not self.ops:
+            return "No collective could be counted." if self.uncounted else "Nothing is sent."
+        steps = f"{self.step_count:,} step{'s' * (self.step_count != 1)}"
+        return f"The busiest device sends {self.bytes_sent:,} bytes. A call takes {steps}."
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        """A heading, and one row for all the collectives that look alike."""
+        times: Counter[Collective] = Counter()
+        for op in self.ops:
+            times[replace(op, source="", count=1)] += op.count
+        rows: list[tuple[str, ...]] = [
+            (
+                op.kind + " (by the compiler)" * op.inserted,
+                _who(op, len(self.bytes_by_device)),
+                op.dtype + f" (asked: {op.asked_dtype})" * (op.asked != op.buffers),
+                f"{op.bytes:,}",
+                f"{count:,}",
+                f"{op.bytes_sent * count:,}",
+            )
+            for op, count in times.items()
+        ]
+        heading = ("collective", "devices", "type", "array bytes", "times", "bytes sent")
+        return [heading, *rows] if rows else []
+
+
+def _type_names(buffers: Sequence[Buffer]) -> str:
+    return ", ".join(sorted({buffer.dtype for buffer in buffers}))
+
+
+def _who(op: Collective, devices: int) -> str:
+    if op.kind == PERMUTE:
+        names, noun = [f"{a}→{b}" for a, b in op.groups], "pairs"
+    elif len(op.groups[0]) == devices:
+        return f"all {devices}"
+    else:
+        names, noun = ["{" + ",".join(map(str, group)) + "}" for group in op.groups], "groups"
+    return " ".join(names if len(names) <= 4 else [*names[:3], f"… ({len(names)} {noun})"])
