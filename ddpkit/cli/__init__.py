@@ -1,12 +1,15 @@
 """The `ddpkit` command. Each subcommand is one file that imports JAX only when it runs."""
 
+import io
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import typer
 
+from ddpkit.cli import sample, train
 from ddpkit.errors import UsageError
 
 app = typer.Typer(
@@ -18,7 +21,9 @@ app = typer.Typer(
 )
 bench = typer.Typer(no_args_is_help=True, help="Time collectives or training on this machine.")
 
-# One line a command, in the order of the help: app.command()(train.train)
+# One line a command, in the order of the help.
+app.command()(train.train)
+app.command()(sample.sample)
 app.add_typer(bench, name="bench")
 
 
@@ -39,6 +44,9 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A mistake in the input is one line and exit status 2."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="ddpkit")
     except UsageError as error:

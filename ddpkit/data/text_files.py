@@ -1,0 +1,89 @@
+"""Read a text file as people save it: any usual encoding, any line ends."""
+
+import codecs
+import re
+import warnings
+from pathlib import Path
+
+from ddpkit.errors import UsageError
+
+SIZE_LIMIT = 2 * 10**9  # bytes; the text and its tokens are held in memory
+PIECE = 2**20  # characters read at a time
+
+# UTF-32 comes first, because one of its marks begins with one of UTF-16's.
+_BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
+}
+_CONTROL_BYTES = re.compile(rb"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
+
+
+def read_text_file(path: Path) -> list[str]:
+    """The file's text in consecutive pieces, with "\\n" for every kind of line end."""
+    if not path.is_file():
+        kind = "a folder" if path.is_dir() else "not a regular file"
+        raise UsageError(f"{path} is {kind}: put the text in one file and give its name")
+    if (size := path.stat().st_size) > SIZE_LIMIT:
+        raise UsageError(
+            f"{path} is too large: it has {size:,} bytes and the limit is {SIZE_LIMIT:,} "
+            f"({SIZE_LIMIT / 1e9:g} GB); use a part of it"
+        )
+    with path.open("rb") as file:
+        head = file.read(PIECE)
+    marked = [name for marks, name in _BYTE_ORDER_MARKS.items() if head.startswith(marks)]
+    if not marked and (b"\0" in head or len(_CONTROL_BYTES.findall(head)) > len(head) / 20):
+        raise _binary(path)
+    pieces = _decode(path, marked[0] if marked else "utf-8")
+    if pieces is None and marked:
+        raise UsageError(
+            f"{path} is binary or damaged: it starts as {marked[0].removesuffix('-sig').upper()} "
+            "but does not go on as such; save it again as UTF-8"
+        )
+    if pieces is None:
+        pieces = _decode_windows(path)
+    if any("\0" in piece for piece in pieces):
+        raise _binary(path)
+    if all(piece.isspace() for piece in pieces):
+        raise UsageError(f"{path} is empty: give a file with some text in it")
+    return pieces
+
+
+def _decode(path: Path, encoding: str) -> list[str] | None:
+    # Pieces, because one emoji makes Python store a whole string at four bytes a character.
+    try:
+        with path.open(encoding=encoding) as file:
+            return list(iter(lambda: file.read(PIECE) + file.readline(PIECE), ""))
+    except UnicodeError:
+        return None
+
+
+def _decode_windows(path: Path) -> list[str]:
+    """Nearly any bytes are valid Windows-1252, so first rule out what it would garble."""
+    good = bad = total = 0
+    with path.open(encoding="utf-8", errors="replace") as file:
+        while piece := file.read(PIECE):
+            total += len(piece)
+            bad += piece.count("\ufffd")
+            good += len(piece) - len(piece.encode("ascii", "ignore")) - piece.count("\ufffd")
+    if good > bad:
+        raise UsageError(
+            f"{path} is UTF-8 with {bad:,} invalid characters: it was cut off or mixes "
+            "encodings; save it again as UTF-8"
+        )
+    # Western languages are mostly ASCII; Cyrillic, Greek or Japanese code pages are not.
+    pieces = _decode(path, "cp1252") if bad < 0.3 * total else None
+    if pieces is None:
+        raise UsageError(
+            f"{path} is binary, or text in an encoding other than UTF-8, UTF-16 and "
+            "Windows-1252: save it as UTF-8"
+        )
+    warnings.warn(f"{path} is not UTF-8: reading it as Windows-1252", stacklevel=2)
+    return pieces
+
+
+def _binary(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} is binary, not text (or is UTF-16 with no byte-order mark): "
+        "save it as plain text in UTF-8"
+    )

@@ -1,0 +1,9 @@
+from .config import TrainConfig as TrainConfig
+from .loop import Diverged as Diverged
+from .model import TextModel as TextModel
+from .run_folder import load_model as load_model
+from .run_folder import read_history as read_history
+from .runs import TrainResult as TrainResult
+from .runs import resume as resume
+from .runs import train as train
+from .signals import Interrupted as Interrupted

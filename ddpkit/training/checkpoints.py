@@ -1,0 +1,220 @@
+"""Save a strategy's whole state, and restore it under any strategy on any devices.
+
+A folder of checkpoints holds one Orbax checkpoint for each save, named by a rising number. Orbax
+writes under a temporary name and renames when it is done, and we remove an old checkpoint only
+after that. So whenever the process dies, the newest checkpoint with a plain number is whole.
+"""
+
+import json
+import shutil
+import warnings
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ddpkit.errors import UsageError
+from ddpkit.sharding import PyTree, is_key, leaf_name, named_leaves
+from ddpkit.strategies import State, Strategy
+from ddpkit.training.processes import is_leader
+
+FORMAT_VERSION = 1
+_PARTS = ("params", "opt_state", "model_state", "step", "loss_scale")
+_METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON file, which holds ours under "custom_metadata"
+_UNFINISHED = "*.orbax-checkpoint-tmp*"
+
+
+class Damaged(UsageError):
+    """A checkpoint cannot be read, or does not hold what was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's contents, by leaf name, such as "params/blocks/up/kernel"."""
+
+    path: Path
+    step: int
+    leaves: dict[str, Any]
+
+    def fill(self, part: str, template: PyTree) -> PyTree:
+        """The stored `part`, such as "params", in the structure and shapes of `template`."""
+        stored = {name: x for name, x in self.leaves.items() if name.split("/")[0] == part}
+        wanted = named_leaves({part: template})
+        for name in {**wanted, **stored}:
+            has, needs = _describe(stored.get(name)), _describe(wanted.get(name))
+            if has != needs:
+                other = "optimizer" if part == "opt_state" else "model"
+                raise UsageError(
+                    f"the checkpoint {self.path} is of another {other}: for {name} it has {has}, "
+                    f"where {needs} is needed; use the {other} that it was saved with"
+                )
+        filled = jax.tree.map_with_path(lambda path, _: stored[leaf_name(path)], {part: template})
+        return filled[part]
+
+
+def save(path: str | Path, strategy: Strategy, state: State, keep: int | None = None) -> Path:
+    """Add a checkpoint to the folder `path`, and return where it is. All processes call this.
+
+    Earlier checkpoints stay, unless `keep` says how many of the newest are enough.
+    """
+    whole = strategy.gather_state(state)
+    return write(Path(path), whole, int(whole.step), keep)
+
+
+def restore(
+    path: str | Path, strategy: Strategy, params: PyTree, model_state: PyTree = None
+) -> State:
+    """The state last saved in `path`, on the strategy's devices. `params` gives only the shapes.
+
+    A damaged checkpoint gives way to the one before, with a warning.
+    """
+    return place(read_newest(Path(path)), strategy, params, model_state)
+
+
+def place(
+    checkpoint: Checkpoint, strategy: Strategy, params: PyTree, model_state: PyTree = None
+) -> State:
+    """A checkpoint's state on the strategy's devices."""
+    template = strategy.abstract_state(params, model_state)
+    filled = {part: checkpoint.fill(part, getattr(template, part)) for part in _PARTS[:-1]}
+    # Only float16 has a loss scale, and a run may change its precision.
+    scaled = template.loss_scale and any(n.startswith("loss_scale") for n in checkpoint.leaves)
+    scale = checkpoint.fill("loss_scale", template.loss_scale) if scaled else None
+    return strategy.place_state(State(**filled, loss_scale=scale))
+
+
+def write(folder: Path, whole: State, step: int, keep: int | None = None) -> Path:
+    """Write an unsharded state as the newest checkpoint in `folder`."""
+    import orbax.checkpoint as ocp
+
+    if keep is not None and keep < 1:
+        raise UsageError(f"keep is {keep}: use 1 or more, or None to keep every checkpoint")
+    folder = folder.expanduser().resolve()  # Orbax refuses relative paths
+    _require_ours(folder)
+    # The step names it, unless that would not be the highest number, as when a cell runs again.
+    path = folder / str(max([step, *(int(old.name) + 1 for old in list_checkpoints(folder))]))
+    leaves = named_leaves({part: getattr(whole, part) for part in _PARTS})
+    if len(leaves) != len(jax.tree.leaves(whole)):
+        raise UsageError("two leaves of the state have one name: take the / out of its keys")
+    arrays = {n: np.asarray(jax.random.key_data(x) if is_key(x) else x) for n, x in leaves.items()}
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "arrays": {name: _entry(x) for name, x in arrays.items()},
+        "keys": {name: str(jax.random.key_impl(x)) for name, x in leaves.items() if is_key(x)},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    _remove_unfinished(folder)
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            filled = {name: x for name, x in arrays.items() if x.size}  # Orbax refuses empty ones
+            checkpointer.save(path, filled, custom_metadata=metadata)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        _remove_unfinished(folder)
+        raise UsageError(
+            f"could not save {path} ({_cause(error)}): if the disk is full, free some space; "
+            "earlier checkpoints are untouched"
+        ) from error
+    if keep and is_leader():
+        for old in list_checkpoints(folder)[:-keep]:
+            if (old / _METADATA).exists():  # renamed first, so that no half of it stays in sight
+                shutil.rmtree(old.rename(old.with_suffix(".orbax-checkpoint-tmp")))
+    return path
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The finished checkpoints in `folder`, oldest first."""
+    found = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def read_newest(folder: Path, only: str = "") -> Checkpoint:
+    """The newest whole checkpoint in `folder`, which may also be one checkpoint itself."""
+    folder = folder.expanduser()
+    found = [folder] if (folder / _METADATA).exists() else list_checkpoints(folder)
+    if not found:
+        raise UsageError(f"there is no checkpoint in {folder}: give the folder that was saved to")
+    damage: list[Damaged] = []
+    for path in reversed(found):
+        try:
+            checkpoint = read(path, only)
+        except Damaged as error:
+            damage.append(error)
+            continue
+        for passed_over in damage:
+            warnings.warn(f"{passed_over}: using the earlier {path}", stacklevel=2)
+        return checkpoint
+    raise Damaged(f"{damage[0]}, and no earlier one is whole: put back a copy, or start again")
+
+
+def read(path: Path, only: str = "") -> Checkpoint:
+    """One checkpoint's leaves whose names start with `only`, checked against their checksums."""
+    import orbax.checkpoint as ocp
+
+    try:
+        metadata = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
+        require_known_format(metadata["format_version"], path)
+        entries = {n: entry for n, entry in metadata["arrays"].items() if n.startswith(only)}
+        wanted = {name: 0 for name, entry in entries.items() if all(entry["shape"])}
+        as_numpy = dict.fromkeys(wanted, ocp.RestoreArgs(restore_type=np.ndarray))
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            request = ocp.args.PyTreeRestore(wanted, as_numpy, partial_restore=True)
+            arrays = checkpointer.restore(path.resolve(), request)
+        leaves: dict[str, Any] = {}
+        for name, entry in entries.items():
+            x = arrays[name] if name in wanted else np.zeros(entry["shape"], entry["dtype"])
+            if _entry(x) != entry:
+                raise ValueError(f"{name} has the wrong checksum")
+            impl = metadata["keys"].get(name)
+            leaves[name] = jax.random.wrap_key_data(x, impl=impl) if impl else x
+        return Checkpoint(path, metadata["step"], leaves)
+    except (UsageError, MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception included
+        raise Damaged(f"the checkpoint {path} is damaged ({_cause(error)})") from error
+
+
+def require_known_format(version: int, path: Path) -> None:
+    """Refuse what a later ddpkit wrote, since it may mean something else."""
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has the newer format version {version}, and this ddpkit reads up to "
+            f"{FORMAT_VERSION}: upgrade ddpkit"
+        )
+
+
+def _require_ours(folder: Path) -> None:
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file: save to a new or empty folder")
+    others = [path.name for path in folder.glob("[!.]*") if not path.name.split(".")[0].isdecimal()]
+    if others and not any((path / _METADATA).exists() for path in list_checkpoints(folder)):
+        raise UsageError(
+            f"{folder} holds other things, such as {min(others)!r}: save to a new or empty folder"
+        )
+
+
+def _remove_unfinished(folder: Path) -> None:
+    if is_leader():
+        for path in folder.glob(_UNFINISHED):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _entry(x: np.ndarray) -> Mapping[str, Any]:
+    checksum = zlib.crc32(np.ravel(x).view(np.uint8).data)
+    return {"shape": list(x.shape), "dtype": x.dtype.name, "crc32": checksum}
+
+
+def _describe(leaf: Any) -> str:
+    return "nothing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error).partition("\n")[0][:100] or type(error).__name__

@@ -1,0 +1,187 @@
+"""The folder that a run writes. docs/run-folder.md describes its format."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ddpkit.data.sources import BUILT_IN
+from ddpkit.data.tokenizers import Tokenizer, load_tokenizer
+from ddpkit.errors import UsageError
+from ddpkit.models.gpt import GPTConfig
+from ddpkit.training import checkpoints
+from ddpkit.training.config import TrainConfig
+from ddpkit.training.logs import MetricsLog, Record, write_whole
+from ddpkit.training.model import SHAPE, TextModel, param_shapes
+from ddpkit.training.processes import is_leader, largest
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """What a run's folder says about it."""
+
+    config: TrainConfig
+    gpt: GPTConfig
+    tokenizer: Tokenizer
+    data_sha256: str
+
+
+class RunFolder:
+    """Every process may read the folder; only the leader calls the methods that write."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.settings = self.path / "run.json"
+        self.tokenizer = self.path / "tokenizer.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.picture = self.path / "loss.png"
+        self.events = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+
+    def require_unused(self) -> None:
+        """Refuse a folder in which a new run would write over something."""
+        if self.path.is_file():
+            raise UsageError(f"--out {self.path} is a file: give a new folder")
+        if self.settings.exists():
+            if not (self.history() or self.checkpoints.exists()):
+                self.read_config()  # it is ours, and failed before its first step: nothing to lose
+                return
+            raise UsageError(
+                f"{self.path} already holds a run: add --resume to go on with it, or choose "
+                "another --out"
+            )
+        ours = (self.tokenizer, self.metrics, self.summary, self.picture, self.events)
+        for path in (*ours, self.checkpoints):
+            if path.exists():
+                raise UsageError(f"{path} already exists: choose another --out")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second `train` out. The system lifts the lock however the process ends."""
+        with contextlib.ExitStack() as stack:
+            if is_leader():
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+                except filelock.Timeout:
+                    raise UsageError(
+                        f"another process is training in {self.path}: stop it first, or choose "
+                        "another --out"
+                    ) from None
+                except NotImplementedError:  # some clusters' file systems have no locks
+                    pass
+            yield
+
+    def read(self) -> StoredRun:
+        """The stored settings, model shape and tokenizer."""
+        config, gpt, stored = self._read_settings()
+        tokenizer = load_tokenizer(stored["tokenizer"], self.tokenizer)
+        return StoredRun(config, gpt, tokenizer, stored["data_sha256"])
+
+    def read_config(self) -> TrainConfig:
+        """The stored settings alone."""
+        return self._read_settings()[0]
+
+    def _read_settings(self) -> tuple[TrainConfig, GPTConfig, dict[str, str]]:
+        if not self.settings.is_file():
+            raise UsageError(
+                f"there is no run and no checkpoint in {self.path}: give a folder that "
+                "`ddpkit train` wrote"
+            )
+        try:
+            stored = json.loads(self.settings.read_bytes())
+            checkpoints.require_known_format(stored["format_version"], self.path)
+            config = TrainConfig(**stored["config"], out=self.path)
+            rest = {name: stored[name] for name in ("tokenizer", "data_sha256")}
+            return config, GPTConfig(**stored["model"]), rest
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self.settings} is damaged ({error}): put back a copy") from error
+
+    def write(self, run: StoredRun) -> None:
+        """Store the settings with their defaults filled in, since a later release's may differ."""
+        shape = {name: getattr(run.gpt, name) for name in SHAPE}
+        config = asdict(replace(run.config, lr=run.config.peak_lr, **shape))
+        del config["out"]  # the folder may move
+        if config["data"] not in BUILT_IN:
+            config["data"] = str(Path(config["data"]).expanduser().resolve())
+        stored = {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "config": config,
+            "model": asdict(run.gpt),
+            "tokenizer": run.tokenizer.kind,
+            "data_sha256": run.data_sha256,
+        }
+        write_whole(self.settings, json.dumps(stored, indent=2) + "\n")
+        write_whole(self.tokenizer, run.tokenizer.to_json())
+
+    def rewind(self, step: int) -> MetricsLog:
+        """Drop what was logged after `step`, and open the logs to go on from there."""
+        for path in checkpoints.list_checkpoints(self.checkpoints):
+            if int(path.name) > step:  # damaged, or the run would have resumed from it
+                names = (path.with_suffix(f".damaged{i or ''}") for i in itertools.count())
+                path.rename(next(name for name in names if not name.exists()))
+        return MetricsLog(self.metrics, self.events, self.history(step))
+
+    def history(self, last_step: float = float("inf")) -> list[Record]:
+        """The records up to `last_step`, without a line that a crash cut short."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+        return [record for record in records if record["step"] <= last_step]
+
+    def write_results(self, summary: Mapping[str, Any], history: Sequence[Record]) -> None:
+        """The loss curve, and then the summary, which marks the run as finished."""
+        from ddpkit import plots
+
+        series = {
+            "training": {record["step"]: record["loss"] for record in history},
+            "validation": {
+                **{r["step"]: r["val_estimate"] for r in history if "val_estimate" in r},
+                summary["steps"]: summary["val_loss"],
+            },
+        }
+        title = f"Loss under {summary['strategy']} (measured)"
+        plots.curves(series, title=title, ylabel="loss (nats a token)").save(self.picture)
+        write_whole(self.summary, json.dumps(summary, indent=2) + "\n")
+
+
+def fresh_folder(parent: Path = Path("runs")) -> Path:
+    """Make the next of runs/001, runs/002, ..., the same one in every process."""
+    number = 0
+    if is_leader():
+        parent.mkdir(exist_ok=True)
+        taken = [int(path.name) for path in parent.iterdir() if path.name.isdecimal()]
+        for number in itertools.count(max(taken, default=0) + 1):
+            with contextlib.suppress(FileExistsError):  # another command was quicker
+                (parent / f"{number:03}").mkdir()
+                break
+    return parent / f"{largest([number])[0]:03}"
+
+
+def load_model(path: str | Path) -> TextModel:
+    """The model in a run's newest whole checkpoint, whatever it was trained on."""
+    folder = RunFolder(path)
+    run = folder.read()
+    if not checkpoints.list_checkpoints(folder.checkpoints):
+        raise UsageError(
+            f"the run in {folder.path} has no checkpoint yet: let it finish, or go on with "
+            "`ddpkit train --resume`"
+        )
+    checkpoint = checkpoints.read_newest(folder.checkpoints, only="params")
+    return TextModel(run.gpt, run.tokenizer, checkpoint.fill("params", param_shapes(run.gpt)))
+
+
+def read_history(path: str | Path) -> list[Record]:
+    """The lines of a run's metrics.jsonl, also while it trains."""
+    folder = RunFolder(path)
+    folder.read_config()  # says so if this is no run
+    return folder.history()

@@ -1,0 +1,61 @@
+"""Turn SIGTERM and Ctrl-C into a stop at the end of a step, the same step in every process."""
+
+import signal
+import threading
+import time
+from typing import Any, Self
+
+import jax
+
+from ddpkit.training.processes import largest
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which has saved its state if it has a folder."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number  # as shells report a signal
+
+
+class StopRequest:
+    """Inside `with`, a signal is only noted, and the loop asks `agreed()` between steps."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0  # once all processes know of it
+        self._received, self._received_at = 0, 0.0
+        self._handlers: dict[int, Any] = {}
+        self._calls, self._interval, self._asked_at = 0, 1, time.monotonic()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # only it may handle signals
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if not self._received:
+            self._received, self._received_at = number, time.monotonic()
+        # Ctrl-C again stops at once. A wrapper that passes the first one on is quicker than this.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            raise KeyboardInterrupt
+
+    def agreed(self, after: Any = None) -> bool:
+        """Whether to stop now. All processes must call this equally often, and get one answer.
+
+        Asking the others waits for the devices to finish `after`, so they are asked about once a
+        second. Clocks differ, so the processes also agree on how many calls that is.
+        """
+        self._calls += 1
+        if jax.process_count() == 1:
+            self.signal_number = self._received
+        elif self._calls >= self._interval:
+            jax.block_until_ready(after)
+            calls_a_second = int(self._calls / (time.monotonic() - self._asked_at + 1e-3))
+            self.signal_number, self._interval = largest([self._received, calls_a_second])
+            self._calls, self._asked_at = 0, time.monotonic()
+        return bool(self.signal_number)

@@ -1,0 +1,91 @@
+import codecs
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from ddpkit import UsageError
+from ddpkit.data import text_files
+from ddpkit.data.corpus import Corpus
+from ddpkit.data.sources import load_pieces, load_text
+from ddpkit.data.tokenizers import CharTokenizer
+
+TEXT = "“Déjà vu,” she said – it cost €5.\n\tThen a second line.\n" * 20
+WINDOWS = TEXT.replace("\n", "\r\n")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "text.txt").write_bytes(content)
+        return tmp_path / "text.txt"
+
+    return save
+
+
+SAME = {
+    "utf-8": TEXT.encode(),
+    "utf-8 with a mark": TEXT.encode("utf-8-sig"),
+    "utf-16 little": codecs.BOM_UTF16_LE + WINDOWS.encode("utf-16-le"),
+    "utf-16 big": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    "utf-32": TEXT.encode("utf-32"),
+    "crlf": WINDOWS.encode(),
+    "cr": TEXT.replace("\n", "\r").encode(),
+}
+
+
+@pytest.mark.parametrize("piece", [7, text_files.PIECE])
+@pytest.mark.parametrize("form", SAME)
+def test_every_usual_form_gives_the_same_text(saved, monkeypatch, form, piece):
+    monkeypatch.setattr(text_files, "PIECE", piece)
+    assert load_text(saved(SAME[form])) == TEXT
+
+
+def test_windows_1252_gives_the_same_text_and_says_so(saved):
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert load_text(saved(WINDOWS.encode("cp1252"))) == TEXT
+
+
+REFUSED = {
+    "nothing": (b"", "empty"),
+    "only a mark": (codecs.BOM_UTF8, "empty"),
+    "only blanks": (b" \r\n\n", "empty"),
+    "random bytes": (np.random.default_rng(0).bytes(5000), "binary"),
+    "control bytes": (bytes(range(1, 128)) * 9, "binary"),
+    "a late zero": (b"a" * (text_files.PIECE + 9) + b"\0", "binary"),
+    "utf-16 unmarked": (TEXT.encode("utf-16-le"), "no byte-order mark"),
+    "utf-16 cut": (TEXT.encode("utf-16")[:-1], "damaged"),
+    "utf-8 cut": (TEXT.encode() + "€".encode()[:2], "cut off"),
+    "cyrillic": ("Все счастливые семьи похожи\n".encode("cp1251") * 9, "encoding other than"),
+}
+
+
+@pytest.mark.parametrize("form", REFUSED)
+def test_what_is_not_text_is_refused_with_the_cause(saved, form):
+    content, cause = REFUSED[form]
+    with pytest.raises(UsageError, match=cause):
+        load_text(saved(content))
+
+
+def test_a_folder_a_missing_file_and_a_huge_one_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="is a folder"):
+        load_text(tmp_path)
+    with pytest.raises(UsageError, match=r"no file .*python-docs or shakespeare"):
+        load_text(tmp_path / "missing.txt")
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(text_files.SIZE_LIMIT + 1)  # sparse, so it takes no space
+    with pytest.raises(UsageError, match=r"too large.*2 GB"):
+        load_text(tmp_path / "huge.txt")
+
+
+def test_memory_stays_within_four_times_the_file(saved, monkeypatch):
+    monkeypatch.setattr(text_files, "PIECE", 2**14)
+    path = saved(("One emoji 🙂 widens a whole string.\n" + "plain words\n" * 300_000).encode())
+    tracemalloc.start()
+    try:
+        pieces = load_pieces(path)
+        Corpus(pieces, CharTokenizer(set().union(*map(set, pieces))), context=64)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * path.stat().st_size
