@@ -1,3 +1,4 @@
+from . import actors as actors
 from . import collectives as collectives
 from . import plots as plots
 from .costs.traffic import traffic as traffic

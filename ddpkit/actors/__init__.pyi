@@ -1,0 +1,9 @@
+from .cluster import connect as connect
+from .evolution import Evolution as Evolution
+from .evolution import evolve as evolve
+from .mapreduce import map_reduce as map_reduce
+from .parameter_server import AsyncRun as AsyncRun
+from .parameter_server import Update as Update
+from .parameter_server import train_async as train_async
+from .search import Search as Search
+from .search import successive_halving as successive_halving

@@ -1,0 +1,155 @@
+"""Asynchronous training: one actor owns the weights, and no worker waits for another."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ddpkit.actors.common import Client, choose_workers, require_count
+from ddpkit.errors import UsageError
+from ddpkit.sharding import Batch, PyTree
+
+LossFn = Callable[[PyTree, Batch], Any]
+BatchFn = Callable[[int], Batch]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One gradient that the server applied."""
+
+    worker: int
+    batch: int  # the number that `batch_fn` was given
+    staleness: int  # updates applied between this worker's pull and its push
+    loss: float  # at the weights that it pulled
+
+
+@dataclass(frozen=True)
+class AsyncRun:
+    """The final weights, and the updates in the order applied: enough to replay the run."""
+
+    params: PyTree
+    updates: list[Update]
+
+    @property
+    def staleness(self) -> np.ndarray:
+        """The staleness of each update."""
+        return np.array([update.staleness for update in self.updates])
+
+    @property
+    def losses(self) -> np.ndarray:
+        """The loss of each update."""
+        return np.array([update.loss for update in self.updates])
+
+
+def train_async(
+    client: Client,
+    loss_fn: LossFn,
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    batch_fn: BatchFn,
+    *,
+    steps: int,
+    workers: int | None = None,
+) -> AsyncRun:
+    """Apply the gradients of `batch_fn(0)` to `batch_fn(steps - 1)`, each once, as they arrive.
+
+    `loss_fn(params, batch)` is what `parallelize` takes. The order depends on timing, so two runs
+    differ unless there is one worker, which is ordinary training.
+    """
+    require_count("steps", steps)
+    addresses = choose_workers(client, workers)
+    params = jax.device_get(params)
+
+    def on(address: str, task: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        place = {"workers": [address], "allow_other_workers": True}  # elsewhere, if it dies
+        return client.submit(task, *args, pure=False, **place, **options)
+
+    server = on(addresses[0], ParameterServer, params, optimizer, steps, actor=True)
+    trainers = [on(address, Trainer, loss_fn, batch_fn, params) for address in addresses]
+    # Wait until all have compiled, or the quickest might finish a short run alone.
+    client.gather([client.submit(bool, trainer, pure=False) for trainer in trainers])
+    with client.as_current():  # a handle would otherwise talk through the newest client
+        handle = server.result()
+    try:
+        places = enumerate(zip(addresses, trainers, strict=True))
+        client.gather([on(at, Trainer.run, trainer, server, i) for i, (at, trainer) in places])
+    except BaseException:  # Ctrl-C too. Dask cannot interrupt a task, so the server ends the loops.
+        with suppress(Exception):  # it may be the server that died
+            handle.stop().result(timeout=10)
+        raise
+    return handle.report().result()
+
+
+class ParameterServer:
+    """The weights and the optimizer. Dask runs an actor's calls one at a time: no lock needed."""
+
+    def __init__(self, params: PyTree, optimizer: optax.GradientTransformation, steps: int) -> None:
+        self.params, self.opt_state = params, optimizer.init(params)
+        self.apply = jax.jit(partial(_apply, optimizer))
+        self.batches = iter(range(steps))
+        self.pulled: dict[int, tuple[int, int]] = {}  # worker -> its batch, and the version it read
+        self.updates: list[Update] = []  # their count is the version of the weights
+
+    def pull(self, worker: int) -> tuple[int, PyTree] | None:
+        """A batch's number and the current weights, or None when no batch is left."""
+        # A worker that pulls twice died before its push and was restarted: it gets the same batch.
+        batch = self.pulled[worker][0] if worker in self.pulled else next(self.batches, None)
+        if batch is None:
+            return None
+        self.pulled[worker] = batch, len(self.updates)
+        return batch, jax.device_get(self.params)
+
+    def push(self, worker: int, loss: float, grads: PyTree) -> None:
+        """Apply a gradient at once, however old the weights that it was taken at."""
+        batch, version = self.pulled.pop(worker)
+        self.params, self.opt_state = self.apply(self.params, self.opt_state, grads)
+        self.updates.append(Update(worker, batch, len(self.updates) - version, loss))
+
+    def stop(self) -> None:
+        """Hand out no more batches."""
+        self.batches = iter(())
+
+    def report(self) -> AsyncRun:
+        """The run so far."""
+        return AsyncRun(jax.device_get(self.params), list(self.updates))
+
+
+class Trainer:
+    """A worker's side: pull the weights, take a gradient, push it, and again."""
+
+    def __init__(self, loss_fn: LossFn, batch_fn: BatchFn, params: PyTree) -> None:
+        self.batch_fn = batch_fn
+        self.loss_and_grads = jax.jit(jax.value_and_grad(partial(_mean_loss, loss_fn)))
+        self.loss_and_grads(params, batch_fn(0))  # compile now
+
+    def run(self, server: Any, worker: int) -> None:
+        """Work until the server has no batch left. Each call on `server` is a message."""
+        while job := server.pull(worker).result():
+            batch, params = job
+            loss, grads = self.loss_and_grads(params, self.batch_fn(batch))
+            server.push(worker, float(loss), jax.device_get(grads)).result()
+
+
+def _mean_loss(loss_fn: LossFn, params: PyTree, batch: Batch) -> jax.Array:
+    losses = jnp.asarray(loss_fn(params, batch))
+    weight = jnp.asarray(batch.get("weight", 1.0))
+    if weight.shape != losses.shape[: weight.ndim]:
+        raise UsageError(
+            f'batch["weight"] has shape {weight.shape} and the losses {losses.shape}: return one '
+            "loss for each weight"
+        )
+    weight = jnp.broadcast_to(weight.T, losses.T.shape).T  # an example's weight, for all its tokens
+    return jnp.sum(weight * losses) / jnp.where(weight.any(), weight.sum(), 1)
+
+
+def _apply(
+    optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree, grads: PyTree
+) -> tuple[PyTree, PyTree]:
+    changes, opt_state = optimizer.update(grads, opt_state, params)
+    return optax.apply_updates(params, changes), opt_state
