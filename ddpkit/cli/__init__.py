@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ddpkit.cli import sample, train
+from ddpkit.cli import bench_collectives, sample, train
 from ddpkit.errors import UsageError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ bench = typer.Typer(no_args_is_help=True, help="Time collectives or training on 
 app.command()(train.train)
 app.command()(sample.sample)
 app.add_typer(bench, name="bench")
+bench.command()(bench_collectives.collectives)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 from .charts import bars as bars
 from .charts import curves as curves
+from .communication import collective_times as collective_times
 from .communication import messages as messages
 from .communication import ring_progress as ring_progress
 from .communication import timelines as timelines
@@ -9,3 +10,5 @@ from .linear import fit as fit
 from .linear import matrices as matrices
 from .placement import placement as placement
 from .style import Picture as Picture
+from .workers import halving as halving
+from .workers import staleness as staleness

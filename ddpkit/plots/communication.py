@@ -8,8 +8,10 @@ import numpy as np
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from ddpkit.bench.collectives import Benchmark
 from ddpkit.costs.messages import Traffic
 from ddpkit.costs.timeline import Timeline
+from ddpkit.plots.charts import curves
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, series_colour
 
 MOST_STEPS = 32
@@ -68,9 +70,9 @@ def ring_progress(stages: Mapping[str, Any]) -> Picture:
     A stage is an array whose `[device, chunk, source]` is nonzero once that device's copy of that
     chunk holds the part of device `source`.
     """
-    columns = min(len(stages), 3)
+    columns = min(len(stages), 4)
     rows = -(-len(stages) // columns)
-    figure, panels = canvas(rows, columns, (9.0, 2.7 * rows), squeeze=False, sharey=True)
+    figure, panels = canvas(rows, columns, (9.5, 2.4 * rows), squeeze=False, sharey=True)
     for axes in panels.flat[len(stages) :]:
         axes.set_visible(False)
     for axes, (title, stage) in zip(panels.flat, stages.items(), strict=False):
@@ -85,7 +87,7 @@ def ring_progress(stages: Mapping[str, Any]) -> Picture:
         axes.barh(device, 0.88, 0.8, chunk - 0.44, fill=False, edgecolor=edges, lw=1)
         axes.set(xlabel="chunk", xticks=range(n), yticks=range(n))
         axes.set(xlim=(-0.6, n - 0.4), ylim=(n - 0.4, -0.6))
-        axes.set_title(title, fontsize=11)
+        axes.set_title(title, fontsize=10)
     for axes in panels[:, 0]:
         axes.set_ylabel("device")
     key = [Patch(color=device_colour(i), label=str(i)) for i in range(n)]
@@ -118,3 +120,21 @@ def timelines(steps: Mapping[str, Timeline]) -> Picture:
     axes.set_xlabel("time from the start of the step (ms)")
     figure.legend(handles=list(key.values()), loc="outside lower center", ncols=3, frameon=False)
     return Picture(figure, f"Timelines of one step, {', '.join(steps)}: {', '.join(key)}.")
+
+
+def collective_times(benchmark: Benchmark) -> Picture:
+    """Each algorithm's median time against size, in a band that holds half of its calls."""
+    names = list(dict.fromkeys(timing.algorithm for timing in benchmark.timings))
+    rows = {name: [t for t in benchmark.timings if t.algorithm == name] for name in names}
+    picture = curves(
+        {name: {t.bytes: t.median_ms for t in row} for name, row in rows.items()},
+        title=f"All-reduce, measured on\n{benchmark.hardware}",
+        xlabel="size of the array (bytes)",
+        ylabel="median time and middle half (ms)",
+        logx=True,
+        logy=True,
+    )
+    for i, row in enumerate(rows.values()):
+        band = zip(*[(t.bytes, t.low_ms, t.high_ms) for t in row], strict=True)
+        picture.figure.axes[0].fill_between(*band, color=series_colour(i), alpha=0.2, lw=0)
+    return picture
