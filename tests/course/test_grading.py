@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import pytest
+
+from ddpkit import UsageError
+from ddpkit.course import grade
+from ddpkit.course.grading import Wrong, expect, judge
+
+RIGHT = np.array([1.0, -2.0, 4.0])
+
+
+def absolute_loss(params, x, y):
+    return np.abs(x @ params["w"] + params["b"] - y).sum()
+
+
+def raising(error):
+    def answer(*args):
+        raise error
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("answer", "printed"),
+    [
+        (absolute_loss, "correct."),
+        (raising(NotImplementedError), "not attempted."),
+        (lambda *args: None, "wrong. Your function returned None: is a `return` missing?"),
+        (raising(TypeError("first\nsecond")), "wrong. Running it raised TypeError: first"),
+        (
+            raising(NotImplementedError("no rule for this")),
+            "wrong. Running it raised NotImplementedError: no rule for this",
+        ),
+    ],
+)
+def test_grade_prints_one_line_and_lets_the_notebook_run_on(capsys, answer, printed):
+    grade("1.1", answer)
+    assert capsys.readouterr() == (f"Exercise 1.1: {printed}\n", "")
+
+
+def test_the_reader_can_interrupt_an_answer():
+    with pytest.raises(KeyboardInterrupt):
+        grade("1.1", raising(KeyboardInterrupt))
+
+
+@pytest.mark.parametrize("exercise", ["1.99", "99.1", "1", "", "one.two"])
+def test_an_unknown_exercise_is_an_error(exercise):
+    with pytest.raises(UsageError, match="there is no exercise"):
+        judge(exercise, absolute_loss)
+
+
+def test_answers_run_at_full_precision():
+    seen = []
+    with jax.default_matmul_precision("bfloat16"):
+        judge("1.1", lambda *args: seen.append(jax.config.jax_default_matmul_precision))
+    assert seen == ["highest"]
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "reason"),
+    [
+        (8 * RIGHT, RIGHT, "is 8 times too large: summed where a mean was needed?"),
+        (RIGHT / 4, RIGHT, "is 4 times too small"),
+        (-RIGHT, RIGHT, "has the wrong sign"),
+        (0 * RIGHT, RIGHT, "is 0 at index (2,), where 4 is right"),
+        (RIGHT, 0 * RIGHT, "is 4 at index (2,), where 0 is right"),
+        (np.array([1, -2.01, 4]), RIGHT, "is -2.01 at index (1,), where -2 is right"),
+        (RIGHT[None], RIGHT, "has shape (1, 3), where (3,) is needed"),
+        (RIGHT * np.nan, RIGHT, "holds NaN"),
+        (1200, 2400, "is 1,200, where 2,400 is right"),
+        ({"w": RIGHT}, RIGHT, "is laid out as {'w': 'array(3,)'}, where array(3,) is needed"),
+        ({"a": RIGHT, "b": [2 * RIGHT]}, {"a": RIGHT, "b": [RIGHT]}, "(at b/0) is 2 times"),
+        (2e-6 * RIGHT, 1e-6 * RIGHT, "is 2 times too large"),
+    ],
+)
+def test_expect_says_how_a_result_is_wrong(got, want, reason):
+    with pytest.raises(Wrong) as wrong:
+        expect(got, want, "The gradient")
+    assert f"The gradient {reason}" in str(wrong.value)
+
+
+def test_rounding_passes_until_the_tolerance_is_tightened():
+    expect(RIGHT + 1e-5, RIGHT)
+    with pytest.raises(Wrong):
+        expect(RIGHT + 1e-5, RIGHT, tolerance=1e-7)
+
+
+def test_a_known_mistake_gets_its_own_explanation():
+    mistakes = {"Looks right.": RIGHT, "Reversed.": RIGHT[::-1], "Doubled.": 2 * RIGHT}
+    expect(RIGHT, RIGHT, mistakes=mistakes)
+    with pytest.raises(Wrong, match=r"^Doubled\.$"):
+        expect(2 * RIGHT, RIGHT, mistakes=mistakes)
+    with pytest.raises(Wrong, match="3 times too large"):
+        expect(3 * RIGHT, RIGHT, mistakes=mistakes)
