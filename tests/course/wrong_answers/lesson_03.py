@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+
+from ddpkit.models.linear import loss
+
+
+def on_one_device(params, xs, ys, devices):
+    return jax.jit(lambda: loss(params, xs, ys).reshape(len(devices), -1).max(axis=1))()
+
+
+def without_the_maximum(params, xs, ys, devices):
+    xs, ys = (a.reshape(len(devices), 5, -1) for a in (xs, ys))
+    return jax.pmap(loss, in_axes=(None, 0, 0), devices=devices)(params, xs, ys)
+
+
+def resized(rows, trim=True):
+    def run(parallel_fn, xs, n):
+        results = parallel_fn(np.resize(xs, (rows(len(xs), n), 3)).reshape(n, -1, 3))
+        return np.asarray(results).reshape(-1, 2)[: len(xs) if trim else None]
+
+    return run
+
+
+WRONG = {
+    "3.1": [
+        (lambda device, model, example, n: (n * device - model) // example, "holds a copy"),
+        (lambda device, model, example, n: int(n * (device - model) / example), "whole examples"),
+        (lambda device, model, example, n: n * ((device - model) // example), "does not fit"),
+    ],
+    "3.2": [(on_one_device, "not on the devices"), (without_the_maximum, "only its largest")],
+    "3.3": [
+        (resized(lambda size, n: size - size % n), "dropped"),
+        (resized(lambda size, n: size + -size % n, trim=False), "cut the padding"),
+        (resized(lambda size, n: size + n - size % n), "need one call"),
+        (lambda parallel_fn, xs, n: parallel_fn(xs), "needs the shape"),
+    ],
+}
