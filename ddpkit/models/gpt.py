@@ -1,0 +1,244 @@
+"""A GPT in the shape of GPT-2, written once for every strategy.
+
+Activations are matrices with one row a token: `(examples * positions, width)`.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from ddpkit.errors import UsageError, divisors, either
+from ddpkit.models import ops
+from ddpkit.models.layered import WHOLE, LayeredModel, Split, ends
+from ddpkit.sharding import Batch, PyTree, leaf_name
+
+INIT_STD = 0.02
+
+Normal: TypeAlias = Callable[[tuple[int, ...], float], Any]  # (shape, deviation) to random numbers
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """The shape of a GPT. `context` is the most tokens that it reads at once."""
+
+    vocab_size: int
+    layers: int
+    heads: int
+    width: int
+    context: int
+    dropout: float = 0.0
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "layers", "heads", "width", "context"):
+            if getattr(self, name) < 1:
+                raise UsageError(f"{name} is {getattr(self, name)}: use 1 or more")
+        if self.width % self.heads:
+            raise UsageError(
+                f"a width of {self.width} does not split into {self.heads} heads: "
+                f"use {either(divisors(self.width))} heads"
+            )
+        if not 0 <= self.dropout < 1:
+            raise UsageError(f"dropout is {self.dropout}: use at least 0 and less than 1")
+
+
+PRESETS: dict[str, dict[str, int]] = {
+    "tiny": {"layers": 4, "heads": 4, "width": 128, "context": 64},
+    "small": {"layers": 6, "heads": 6, "width": 384, "context": 256},
+    "gpt2": {"layers": 12, "heads": 12, "width": 768, "context": 1024},
+    "gpt2-medium": {"layers": 24, "heads": 16, "width": 1024, "context": 1024},
+}
+
+
+def preset(name: str, vocab_size: int, dropout: float = 0.0) -> GPTConfig:
+    """The configuration of a named model. The GPT-2 sizes have biases, as published."""
+    if name not in PRESETS:
+        raise UsageError(f"there is no model called {name!r}: use {either(PRESETS)}")
+    return GPTConfig(vocab_size, **PRESETS[name], dropout=dropout, bias=name.startswith("gpt2"))
+
+
+class Linear(nnx.Module):
+    def __init__(self, shape: tuple[int, int, int], std: float, bias: bool, normal: Normal) -> None:
+        layers, _, outputs = shape
+        self.kernel = nnx.Param(normal(shape, std))
+        self.bias = nnx.Param(np.zeros((layers, outputs), np.float32)) if bias else None
+
+    def __call__(self, x: Array, split: Split = WHOLE) -> Array:
+        y = split.leave(x @ self.kernel[...])  # first the sum, so that the bias is added once
+        return y if self.bias is None else y + self.bias[...]
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, shape: tuple[int, ...], bias: bool) -> None:
+        self.scale = nnx.Param(np.ones(shape, np.float32))
+        self.bias = nnx.Param(np.zeros(shape, np.float32)) if bias else None
+
+    def __call__(self, x: Array) -> Array:
+        y = ops.normalize(x) * self.scale[...]
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Dropout:
+    """Masks keyed by example, layer and head, so that no way of splitting the work changes them.
+
+    Dropout is on only for a batch that holds a "key" for each example.
+    """
+
+    def __init__(self, rate: float, batch: Batch, layer: Array | int) -> None:
+        self.rate, self.layer = rate, layer
+        self.keys = batch.get("key") if rate else None
+        self.length = batch["inputs"].shape[1]
+
+    def __call__(self, x: Array, site: int) -> Array:
+        if self.keys is None:
+            return x
+        mask = self._masks(site, (self.length, x.shape[1]))
+        return x * mask.reshape(x.shape).astype(x.dtype)
+
+    def for_heads(self, heads: Array) -> Array | None:
+        """Masks for the attention weights of the numbered heads. Sites 0 to 2 are taken."""
+        if self.keys is None:
+            return None
+        square = (self.length, self.length)
+        return jax.vmap(lambda head: self._masks(3 + head, square), out_axes=1)(heads)
+
+    def _masks(self, site: Array | int, shape: tuple[int, ...]) -> Array:
+        def one_example(key: Array) -> Array:
+            key = jax.random.fold_in(jax.random.fold_in(key, self.layer), site)
+            return ops.dropout_mask(key, self.rate, shape)
+
+        return jax.vmap(one_example)(jnp.asarray(self.keys))
+
+
+class Block(nnx.Module):
+    """Attention, then a two-layer network; each adds its result to the running activations.
+
+    It is built with the weights of all layers in a stack, and called with one layer's.
+    """
+
+    def __init__(self, config: GPTConfig, normal: Normal) -> None:
+        self.config = config
+        layers, width, bias = config.layers, config.width, config.bias
+        residual_std = INIT_STD / (2 * layers) ** 0.5  # so that their sum does not grow
+        self.attention_norm = LayerNorm((layers, width), bias)
+        # Columns go head by head, as query, key, value, so that a run of columns is whole heads.
+        self.qkv = Linear((layers, width, 3 * width), INIT_STD, bias, normal)
+        self.project = Linear((layers, width, width), residual_std, bias, normal)
+        self.mlp_norm = LayerNorm((layers, width), bias)
+        self.up = Linear((layers, width, 4 * width), INIT_STD, bias, normal)
+        self.down = Linear((layers, 4 * width, width), residual_std, bias, normal)
+
+    def __call__(self, h: Array, batch: Batch, layer: Array, split: Split) -> Array:
+        dropout = Dropout(self.config.dropout, batch, layer)
+        features = self.config.width // self.config.heads
+
+        qkv = self.qkv(split.enter(self.attention_norm(h)))
+        q, k, v = jnp.unstack(qkv.reshape(*batch["inputs"].shape, -1, 3, features), axis=3)
+        heads = split.start(q.shape[2]) + jnp.arange(q.shape[2])
+        attended = ops.causal_attention(q, k, v, dropout.for_heads(heads))
+        h += dropout(self.project(attended.reshape(len(h), -1), split), site=1)
+
+        wide = ops.gelu(self.up(split.enter(self.mlp_norm(h))))
+        return h + dropout(self.down(wide, split), site=2)
+
+
+class GPT(nnx.Module):
+    """The whole model. One table of tokens serves both `embed` and `logits`."""
+
+    def __init__(self, config: GPTConfig, normal: Normal) -> None:
+        self.config = config
+        self.tokens = nnx.Param(normal((config.vocab_size, config.width), INIT_STD))
+        self.positions = nnx.Param(normal((config.context, config.width), INIT_STD))
+        self.blocks = Block(config, normal)
+        self.final_norm = LayerNorm((config.width,), config.bias)
+
+    def embed(self, batch: Batch, split: Split) -> Array:
+        examples, length = batch["inputs"].shape
+        if length > self.config.context:
+            raise UsageError(
+                f"sequences of {length} tokens do not fit a context of {self.config.context}: "
+                "cut them shorter"
+            )
+        h = ops.look_up(jnp.asarray(self.tokens[...]), batch["inputs"].reshape(-1), split)
+        h += jnp.tile(self.positions[:length], (examples, 1))
+        return Dropout(self.config.dropout, batch, layer=0)(h, site=0)
+
+    def logits(self, h: Array, split: Split = WHOLE) -> Array:
+        return split.enter(self.final_norm(h)) @ self.tokens[...].T
+
+    def head(self, h: Array, batch: Batch, split: Split) -> Array:
+        targets, logits = batch["targets"], self.logits(h, split)
+        losses = ops.cross_entropy(logits, targets.reshape(-1), self.config.vocab_size, split)
+        return losses.reshape(targets.shape)
+
+
+# Megatron's cut: columns going into attention and the MLP, rows coming out. Axis 0 is the layer.
+SPLIT_AXES = {
+    "tokens": 0,
+    "blocks/qkv/kernel": 2,
+    "blocks/qkv/bias": 1,
+    "blocks/project/kernel": 1,
+    "blocks/up/kernel": 2,
+    "blocks/up/bias": 1,
+    "blocks/down/kernel": 1,
+}
+
+
+def init_params(config: GPTConfig, seed: int = 0) -> PyTree:
+    """Fresh parameters, as nested dicts of NumPy arrays: no device has to hold them all."""
+    rng = np.random.default_rng(seed)
+    model = GPT(config, lambda shape, std: std * rng.standard_normal(shape, np.float32))
+    return nnx.to_pure_dict(nnx.state(model))
+
+
+def param_shapes(config: GPTConfig) -> PyTree:
+    """The shapes and dtypes of `init_params`, without the memory."""
+    params = nnx.to_pure_dict(nnx.state(_hollow(config)))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+
+
+@functools.cache
+def gpt_loss(config: GPTConfig) -> LayeredModel:
+    """The `loss_fn`: one loss a token, for a batch of "inputs" and "targets", `(B, T)` each."""
+    gpt, block = _graphs(config)
+    return LayeredModel(
+        embed=lambda weights, *args: nnx.merge(gpt, weights).embed(*args),
+        block=lambda weights, *args: nnx.merge(block, weights)(*args),
+        head=lambda weights, *args: nnx.merge(gpt, weights).head(*args),
+        split_axes=SPLIT_AXES,
+        paddable=frozenset({"tokens"}),
+        units={"heads": config.heads},
+    )
+
+
+def gpt_logits(config: GPTConfig, params: PyTree, inputs: Array, at: Array | None = None) -> Array:
+    """Scores for the token after each input, `(B, T, vocab)`; or after position `at` alone."""
+    h = gpt_loss(config).hidden(params, {"inputs": inputs}).reshape(*inputs.shape, -1)
+    return nnx.merge(_graphs(config)[0], ends(params)).logits(h if at is None else h[:, at])
+
+
+def is_matrix(params: PyTree) -> PyTree:
+    """True for the weight matrices and tables, which are what weight decay should shrink."""
+    return jax.tree.map_with_path(
+        lambda path, _: not leaf_name(path).endswith(("bias", "scale")), params
+    )
+
+
+@functools.cache
+def _graphs(config: GPTConfig) -> tuple[nnx.GraphDef[GPT], nnx.GraphDef[Block]]:
+    """The model without its weights: the GPT around the blocks, and one block."""
+    model = _hollow(config)
+    block, _ = nnx.split(model.blocks)
+    del model.blocks
+    return nnx.split(model)[0], block
+
+
+def _hollow(config: GPTConfig) -> GPT:
+    return GPT(config, lambda shape, _: np.broadcast_to(np.float32(0), shape))

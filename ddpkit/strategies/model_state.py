@@ -1,0 +1,49 @@
+"""Models whose examples affect one another, through BatchNorm's statistics."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from ddpkit.errors import UsageError
+from ddpkit.sharding import DATA_AXIS, Batch, PyTree
+
+Model = TypeVar("Model")
+
+
+def sync_batch_norm(model: Model) -> Model:
+    """Make every `nnx.BatchNorm` of `model` take its statistics over all devices. Returns it."""
+    from flax import nnx  # slow to import, and the strategies need it nowhere else
+
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, nnx.BatchNorm):
+            module.axis_name = DATA_AXIS
+    return model
+
+
+def as_one_device(fn: Callable[[], Any]) -> Any:
+    """Call `fn` with a data axis of length one, so that a model may name that axis."""
+    return jax.vmap(fn, in_axes=None, out_axes=None, axis_size=1, axis_name=DATA_AXIS)()
+
+
+def require_shared_state(new_state: Callable[[Batch], PyTree], batch: Batch) -> None:
+    """Refuse a model whose state would differ between devices. This traces it; nothing runs."""
+    traced = False
+
+    def on_one_device(part: Batch) -> PyTree:
+        nonlocal traced
+        state, traced = new_state(part), True
+        return state
+
+    # out_axes=None holds only for a result that does not depend on which part a device has.
+    same_everywhere = jax.vmap(on_one_device, out_axes=None, axis_name=DATA_AXIS)
+    try:
+        jax.eval_shape(same_everywhere, jax.tree.map(lambda x: x[None], batch))
+    except ValueError as error:
+        if not traced:
+            raise
+        raise UsageError(
+            "the model's state would follow each device's own examples, not the whole batch: call "
+            "ddpkit.sync_batch_norm(model), average such statistics with "
+            'lax.pmean(x, ddpkit.DATA_AXIS), or use the strategy "auto"'
+        ) from error
