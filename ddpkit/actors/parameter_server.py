@@ -12,8 +12,8 @@ import numpy as np
 import optax
 
 from ddpkit.actors.common import Client, choose_workers, require_count
-from ddpkit.errors import UsageError
-from ddpkit.sharding import Batch, PyTree
+from ddpkit.sharding import Batch, PyTree, batch_size
+from ddpkit.strategies.objective import share
 
 LossFn = Callable[[PyTree, Batch], Any]
 BatchFn = Callable[[int], Batch]
@@ -137,15 +137,8 @@ class Trainer:
 
 
 def _mean_loss(loss_fn: LossFn, params: PyTree, batch: Batch) -> jax.Array:
-    losses = jnp.asarray(loss_fn(params, batch))
-    weight = jnp.asarray(batch.get("weight", 1.0))
-    if weight.shape != losses.shape[: weight.ndim]:
-        raise UsageError(
-            f'batch["weight"] has shape {weight.shape} and the losses {losses.shape}: return one '
-            "loss for each weight"
-        )
-    weight = jnp.broadcast_to(weight.T, losses.T.shape).T  # an example's weight, for all its tokens
-    return jnp.sum(weight * losses) / jnp.where(weight.any(), weight.sum(), 1)
+    total = batch["weight"].sum() if "weight" in batch else batch_size(batch)
+    return share("loss", loss_fn(params, batch), batch, jnp.where(total > 0, total, 1))
 
 
 def _apply(
