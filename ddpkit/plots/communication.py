@@ -26,21 +26,22 @@ def messages(reports: Traffic | Mapping[str, Traffic]) -> Picture:
     shown = {name: list(islice(report.steps(), MOST_STEPS)) for name, report in named.items()}
     largest = max((m.bytes for steps in shown.values() for s in steps for m in s), default=1)
     devices = max(len(report.bytes_by_device) for report in named.values())
-    height = 0.5 + len(named) * (0.55 + min(0.19 * devices, 4))
+    end = max(1, *map(len, shown.values())) + 0.5
+    height = 1.0 + len(named) * (0.4 + min(0.2 * devices, 4))
     figure, rows = canvas(
         len(named), 2, (8.5, height), squeeze=False, sharex="col", sharey=True, width_ratios=(4, 1)
     )
     for (name, report), (arrows, totals) in zip(named.items(), rows, strict=True):
-        arrows.hlines(range(devices), 0.5, max(map(len, shown.values())) + 0.5, GREY, zorder=0)
+        arrows.hlines(range(devices), 0.5, end, GREY, lw=0.8, zorder=0)
         for number, step in enumerate(shown[name], 1):
             for sender, receiver, size in step:
-                _arrow(arrows, number, sender, receiver, 0.7 + 2.3 * size / largest)
+                _arrow(arrows, number, sender, receiver, 0.5 + 1.7 * size / largest)
         cut = f": first {MOST_STEPS} of {report.step_count:,} steps"
         title = (
             name + cut * (report.step_count > MOST_STEPS) + " (incomplete)" * bool(report.uncounted)
         )
         arrows.set_title(title, loc="left", fontsize=11)
-        arrows.set(ylabel="device", ylim=(devices - 0.4, -0.6))
+        arrows.set(ylabel="device", xlim=(0.5, end), ylim=(devices - 0.4, -0.6))
         arrows.set_yticks(range(0, devices, -(-devices // 16)))
         arrows.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
         sent = report.bytes_by_device
@@ -135,6 +136,6 @@ def collective_times(benchmark: Benchmark) -> Picture:
         logy=True,
     )
     for i, row in enumerate(rows.values()):
-        band = zip(*[(t.bytes, t.low_ms, t.high_ms) for t in row], strict=True)
-        picture.figure.axes[0].fill_between(*band, color=series_colour(i), alpha=0.2, lw=0)
+        size, low, high = np.transpose([(t.bytes, t.low_ms, t.high_ms) for t in row])
+        picture.figure.axes[0].fill_between(size, low, high, fc=series_colour(i), alpha=0.2)
     return picture
