@@ -60,11 +60,10 @@ def _named(arrays: PyTree) -> dict[str, jax.Array]:
 
 
 def _parts(x: jax.Array) -> dict[Device, Part]:
-    def indices(at: slice | int, size: int) -> range:
-        # Before JAX 0.8, pmap's results index their device axis with a number.
-        return range(size)[at] if isinstance(at, slice) else range(at, at + 1)
-
-    return {shard.device: tuple(map(indices, shard.index, x.shape)) for shard in x.global_shards}
+    return {
+        shard.device: tuple(range(size)[at] for at, size in zip(shard.index, x.shape, strict=True))
+        for shard in x.global_shards
+    }
 
 
 def _platform_and_number(device: Device) -> tuple[str, int]:
