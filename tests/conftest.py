@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,7 +19,14 @@ settings.load_profile("seeded")
 
 # Recent GPUs default to fewer bits, which would swamp the differences that the tests look for.
 jax.config.update("jax_default_matmul_precision", "highest")
-DEVICES = find_devices(8)
+
+# These tests compile hundreds of programs and run each for a moment, so they skip the tuning of
+# machine code. The lessons, and every process that a test starts, use XLA's defaults.
+QUICK_COMPILATION = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ <= (0, 10, 2):  # gone in later versions, where it would abort the process
+    QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
+with mock.patch.dict(os.environ, XLA_FLAGS=f"{QUICK_COMPILATION} {os.getenv('XLA_FLAGS', '')}"):
+    DEVICES = find_devices(8)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,54 @@
+"""A mistake gets a message that names the numbers and a way out; no option is ignored."""
+
+import numpy as np
+import optax
+import pytest
+
+import ddpkit
+from ddpkit.models.gpt import GPTConfig, gpt_loss, init_params
+
+CONFIG = GPTConfig(vocab_size=11, layers=3, heads=4, width=8, context=5)
+TOKENS = np.zeros((4, 5), np.int32)
+
+
+def prepare(name, devices, batch=None, loss_fn=None, **options):
+    strategy = ddpkit.parallelize(
+        loss_fn or gpt_loss(CONFIG), optax.sgd(1), name, devices, **options
+    )
+    strategy.place_batch(batch or {"inputs": TOKENS, "targets": TOKENS})
+    strategy.place(init_params(CONFIG))
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "options", "message"),
+    [
+        ("dpp", 2, {}, "no strategy called 'dpp': use single, pmap, ddp"),
+        ("ddp", 0, {}, "pass a list"),
+        ("ddp", 2, {"acumulate": 2}, "no option called 'acumulate': use accumulate"),
+        ("ddp", 2, {"all_reduce": "rng"}, "rng.*ring"),
+        ("ddp", 2, {"accumulate": 0}, "accumulate is 0: use a whole number"),
+        ("ddp", 2, {"accumulate": 5}, "batch of 4 .* 5 pieces: use an accumulate of at most 4"),
+        ("ddp", 2, {"accumulate": 2, "has_state": True}, "use accumulate=1"),
+        ("ddp", 2, {"has_state": True}, "go together"),
+        ("ddp", 2, {"precision": "half"}, "use float32, mixed"),
+        ("ddp", 2, {"compress": "int8"}, "use float16 or bfloat16"),
+        ("ddp", 2, {"mesh": {"data": 2}}, "no use for mesh.*hybrid"),
+        ("auto", 2, {"all_reduce": "ring"}, "no use for all_reduce='ring'.*pmap, ddp"),
+        ("zero3", 2, {"compress": "float16"}, "no use for compress"),
+        ("tensor", 2, {"microbatches": 2}, "no use for microbatches.*gpipe"),
+        ("tensor", 3, {}, "4 heads do not split over 3 .* use 1, 2 or 4"),
+        ("tensor", 4, {"mesh": {"stage": 2, "tensor": 2}}, "no stage axis: use hybrid"),
+        ("tensor", 2, {"loss_fn": lambda params, batch: 0}, "LayeredModel.*zero3"),
+        ("gpipe", 4, {}, "3 layers cannot fill 4 stages: use between 1 and 3"),
+        ("hybrid", 8, {}, "needs a mesh .* data=4,tensor=2"),
+        ("hybrid", 8, {"mesh": {"data": 2, "tensor": 2}}, "needs 4 devices, but there are 8"),
+        ("hybrid", 2, {"mesh": {"model": 2}}, "model=2: give data, stage or tensor"),
+        ("hybrid", 2, {"mesh": {"stage": 2}, "schedule": "zb"}, "use gpipe or 1f1b"),
+        ("ddp", 2, {"batch": (TOKENS, TOKENS)}, "a dict of arrays"),
+        ("ddp", 2, {"batch": {"x": TOKENS, "y": TOKENS[:3]}}, r"same number of examples.*\(3, 5\)"),
+        ("ddp", 2, {"batch": {"x": TOKENS, "weight": [1, 1, -1, 1]}}, "negative"),
+    ],
+)
+def test_mistakes(name, n, options, message, devices):
+    with pytest.raises(ddpkit.UsageError, match=message):
+        prepare(name, devices[:n], **options)
