@@ -60,8 +60,9 @@ def _named(arrays: PyTree) -> dict[str, jax.Array]:
 
 
 def _parts(x: jax.Array) -> dict[Device, Part]:
+    # The index of an array of keys has a further axis, for the numbers inside each key.
     return {
-        shard.device: tuple(range(size)[at] for at, size in zip(shard.index, x.shape, strict=True))
+        shard.device: tuple(range(size)[at] for at, size in zip(shard.index, x.shape, strict=False))
         for shard in x.global_shards
     }
 
