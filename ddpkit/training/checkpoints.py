@@ -1,15 +1,14 @@
 """Save a strategy's whole state, and restore it under any strategy on any devices.
 
-A folder of checkpoints holds one Orbax checkpoint for each save, named by a rising number. Orbax
-writes under a temporary name and renames when it is done, and we remove an old checkpoint only
-after that. So whenever the process dies, the newest checkpoint with a plain number is whole.
+A folder of checkpoints holds one Orbax checkpoint for each save, named by a rising number. It is
+written under a temporary name, given checksums and only then renamed, and an old one is removed
+only after that. So whenever the process dies, every checkpoint with a plain number is whole.
 """
 
 import json
 import shutil
 import warnings
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,14 @@ import numpy as np
 from ddpkit.errors import UsageError
 from ddpkit.sharding import PyTree, is_key, leaf_name, named_leaves
 from ddpkit.strategies import State, Strategy
-from ddpkit.training.processes import is_leader
+from ddpkit.training.logs import write_whole
+from ddpkit.training.processes import barrier, is_leader
 
 FORMAT_VERSION = 1
 _PARTS = ("params", "opt_state", "model_state", "step", "loss_scale")
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON file, which holds ours under "custom_metadata"
-_UNFINISHED = "*.orbax-checkpoint-tmp*"
+_CHECKSUMS = "checksums.json"
+_UNFINISHED = ".unfinished"
 
 
 class Damaged(UsageError):
@@ -89,8 +90,6 @@ def place(
 
 def write(folder: Path, whole: State, step: int, keep: int | None = None) -> Path:
     """Write an unsharded state as the newest checkpoint in `folder`."""
-    import orbax.checkpoint as ocp
-
     if keep is not None and keep < 1:
         raise UsageError(f"keep is {keep}: use 1 or more, or None to keep every checkpoint")
     folder = folder.expanduser().resolve()  # Orbax refuses relative paths
@@ -104,15 +103,13 @@ def write(folder: Path, whole: State, step: int, keep: int | None = None) -> Pat
     metadata = {
         "format_version": FORMAT_VERSION,
         "step": step,
-        "arrays": {name: _entry(x) for name, x in arrays.items()},
+        "arrays": {n: {"shape": list(x.shape), "dtype": x.dtype.name} for n, x in arrays.items()},
         "keys": {name: str(jax.random.key_impl(x)) for name, x in leaves.items() if is_key(x)},
     }
     folder.mkdir(parents=True, exist_ok=True)
     _remove_unfinished(folder)
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            filled = {name: x for name, x in arrays.items() if x.size}  # Orbax refuses empty ones
-            checkpointer.save(path, filled, custom_metadata=metadata)
+        _write_and_rename(path, arrays, metadata)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         _remove_unfinished(folder)
         raise UsageError(
@@ -122,8 +119,24 @@ def write(folder: Path, whole: State, step: int, keep: int | None = None) -> Pat
     if keep and is_leader():
         for old in list_checkpoints(folder)[:-keep]:
             if (old / _METADATA).exists():  # renamed first, so that no half of it stays in sight
-                shutil.rmtree(old.rename(old.with_suffix(".orbax-checkpoint-tmp")))
+                shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))
+    barrier()
     return path
+
+
+def _write_and_rename(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> None:
+    import orbax.checkpoint as ocp
+
+    unfinished = path.with_suffix(_UNFINISHED)
+    filled = {name: x for name, x in arrays.items() if x.size}  # Orbax refuses empty ones
+    barrier()  # the leader has cleared away what an earlier crash left under that name
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        checkpointer.save(unfinished, filled, custom_metadata=metadata)
+    if is_leader():
+        files = sorted(file for file in unfinished.rglob("*") if file.is_file())
+        checksums = {file.relative_to(unfinished).as_posix(): _crc32(file) for file in files}
+        write_whole(unfinished / _CHECKSUMS, json.dumps(checksums, indent=2) + "\n")
+        unfinished.rename(path)
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -152,12 +165,15 @@ def read_newest(folder: Path, only: str = "") -> Checkpoint:
 
 
 def read(path: Path, only: str = "") -> Checkpoint:
-    """One checkpoint's leaves whose names start with `only`, checked against their checksums."""
+    """One checkpoint's leaves whose names start with `only`, once its checksums are right."""
     import orbax.checkpoint as ocp
 
     try:
         metadata = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
         require_known_format(metadata["format_version"], path)
+        for name, checksum in json.loads((path / _CHECKSUMS).read_bytes()).items():
+            if _crc32(path / name) != checksum:
+                raise ValueError("a file has the wrong checksum")
         entries = {n: entry for n, entry in metadata["arrays"].items() if n.startswith(only)}
         wanted = {name: 0 for name, entry in entries.items() if all(entry["shape"])}
         as_numpy = dict.fromkeys(wanted, ocp.RestoreArgs(restore_type=np.ndarray))
@@ -166,9 +182,7 @@ def read(path: Path, only: str = "") -> Checkpoint:
             arrays = checkpointer.restore(path.resolve(), request)
         leaves: dict[str, Any] = {}
         for name, entry in entries.items():
-            x = arrays[name] if name in wanted else np.zeros(entry["shape"], entry["dtype"])
-            if _entry(x) != entry:
-                raise ValueError(f"{name} has the wrong checksum")
+            x: Any = arrays[name] if name in wanted else np.zeros(entry["shape"], entry["dtype"])
             impl = metadata["keys"].get(name)
             leaves[name] = jax.random.wrap_key_data(x, impl=impl) if impl else x
         return Checkpoint(path, metadata["step"], leaves)
@@ -199,13 +213,16 @@ def _require_ours(folder: Path) -> None:
 
 def _remove_unfinished(folder: Path) -> None:
     if is_leader():
-        for path in folder.glob(_UNFINISHED):
+        for path in folder.glob(f"[0-9]*{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _entry(x: np.ndarray) -> Mapping[str, Any]:
-    checksum = zlib.crc32(np.ravel(x).view(np.uint8).data)
-    return {"shape": list(x.shape), "dtype": x.dtype.name, "crc32": checksum}
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _describe(leaf: Any) -> str:
@@ -213,8 +230,8 @@ def _describe(leaf: Any) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
+    if isinstance(error, json.JSONDecodeError):
+        return "a JSON file is cut off or garbled"
     return str(error).partition("\n")[0][:100] or type(error).__name__

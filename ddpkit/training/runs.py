@@ -107,6 +107,11 @@ def _run(config: TrainConfig, resuming: bool, quiet: bool, on_step: OnStep) -> T
     if not folder and config.checkpoint_every:
         raise UsageError("checkpoint_every needs a folder to save in: set out")
     saved = bool(earlier and checkpoints.list_checkpoints(earlier.checkpoints))
+    if earlier and not saved and earlier.summary.exists():  # afresh would wipe its results
+        raise UsageError(
+            f"the finished run in {earlier.path} has no checkpoint left: put back a copy, or "
+            "start a new run in another --out"
+        )
     model, corpus = _model_and_corpus(config, earlier, saved)
     strategy = make_strategy(config, model.config)
     say(_introduction(config, model, corpus, strategy))
@@ -137,13 +142,7 @@ def _run(config: TrainConfig, resuming: bool, quiet: bool, on_step: OnStep) -> T
 
             def record(line: Record) -> None:
                 history.append(line)
-                bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
-                bar.update()
-                if "val_estimate" in line:
-                    say(
-                        f"step {line['step']}: loss {line['loss']:.3f}, "
-                        f"validation about {line['val_estimate']:.3f}"
-                    )
+                _show(line, bar, say)
                 if on_step:
                     on_step(line)
 
@@ -239,6 +238,16 @@ def _interrupted(loop: Loop, signal_number: int) -> Interrupted:
         out = shlex.quote(str(loop.config.out))
         message += f", which is saved. Go on with: ddpkit train --resume --out {out}"
     return Interrupted(message, signal_number)
+
+
+def _show(line: Record, bar: tqdm, say: Callable[[str], None]) -> None:
+    # Ctrl-C also ends the `tee` in `ddpkit train | tee log`, which must not stop us from saving.
+    with contextlib.suppress(BrokenPipeError):
+        bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
+        bar.update()
+        if "val_estimate" in line:
+            step, loss, estimate = line["step"], line["loss"], line["val_estimate"]
+            say(f"step {step}: loss {loss:.3f}, validation about {estimate:.3f}")
 
 
 def _teller(quiet: bool) -> Callable[[str], None]:

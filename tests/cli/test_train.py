@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ddpkit.cli import main
+
+SMALL = ["--layers", "1", "--heads", "1", "--width", "8", "--context", "8", "--steps", "3"]
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over a lazy dog\n" * 9)
+    (tmp_path / "short.txt").write_text("too short")
+    (tmp_path / "empty.txt").touch()
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    return stop.value.code
+
+
+def test_train_fills_a_fresh_folder_and_sample_reads_it(tmp_path, capsys):
+    (tmp_path / "runs/001").mkdir(parents=True)
+    assert run("train", *SMALL, "--data", "text.txt", "--strategy", "single", "--devices", "4") == 0
+    printed = capsys.readouterr().out
+    summary = json.loads((tmp_path / "runs/002/summary.json").read_text())
+    assert f"Validation loss: {summary['val_loss']:.4f}" in printed
+    assert "single uses 1 of --devices 4" in printed
+    assert run("sample", "runs/002") == 0
+    assert capsys.readouterr().out in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data empty.txt", "is empty"),
+        ("--data short.txt", "too short"),
+        ("--data .", "is a folder"),
+        ("--data shakspeare", "python-docs or shakespeare"),
+        ("--model huge", "tiny"),
+        ("--heads 3", "heads"),
+        ("--strategy dpp", "ddp"),
+        ("--all-reduce star", "ring"),
+        ("--precision int4", "mixed"),
+        ("--accumulate 5", "1, 2, 4, 8 or 16"),
+        ("--mesh data", "data=2,tensor=2"),
+        ("--mesh data=2", "mesh"),
+        ("--microbatches 2", "microbatches"),
+        ("--devices 0", "1 or more"),
+        ("--resume", "--out"),
+        ("--out text.txt", "is a file"),
+        ("--out text.txt/run", "Not a directory"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_nothing(tmp_path, capsys, flags, message):
+    assert run("train", *SMALL, "--data", "text.txt", *flags.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.system
+def test_help_does_not_wait_for_jax():
+    code = "import sys, ddpkit.cli; print({'jax', 'matplotlib', 'orbax'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,53 @@
+import inspect
+from dataclasses import fields
+
+import pytest
+
+from ddpkit import UsageError
+from ddpkit.cli.train import train
+from ddpkit.training.config import TrainConfig, parse_mesh
+from ddpkit.training.optimizers import make_schedule
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"steps": 0}, "--steps is 0: use 1 or more"),
+        ({"batch_size": -1}, "--batch-size is -1"),
+        ({"lr": float("nan")}, "--lr is nan"),
+        ({"dropout": 1.0}, "--dropout is 1.0"),
+        ({"seed": -1}, "--seed is -1"),
+        ({"optimizer": "adam"}, "'adam': use adamw"),
+        ({"batch_size": 12, "accumulate": 5}, "use 1, 2, 3, 4, 6 or 12"),
+    ],
+)
+def test_a_bad_setting_is_named_with_a_way_out(settings, message):
+    with pytest.raises(UsageError, match=message):
+        TrainConfig(**settings)
+
+
+def test_every_setting_has_a_flag():
+    assert {field.name for field in fields(TrainConfig)} <= set(inspect.signature(train).parameters)
+
+
+def test_a_mesh_is_parsed():
+    assert parse_mesh("data=2, tensor = 4") == {"data": 2, "tensor": 4}
+
+
+@pytest.mark.parametrize("text", ["", "2,2", "data=0", "data=x", "data=2,data=2"])
+def test_a_bad_mesh_gets_an_example(text):
+    with pytest.raises(UsageError, match="data=2,tensor=2"):
+        parse_mesh(text)
+
+
+def test_another_strategy_leaves_the_old_ones_options_behind():
+    stored = TrainConfig(strategy="hybrid", mesh={"tensor": 2}, devices=2, remat=True, seed=3)
+    assert stored.resumed_with({"seed": 3}) == stored
+    assert stored.resumed_with({"mesh": {"tensor": 4}}).devices is None
+    assert stored.resumed_with({"strategy": "ddp"}) == TrainConfig(devices=2, remat=True, seed=3)
+
+
+def test_the_learning_rate_warms_up_and_decays_to_a_tenth():
+    schedule = make_schedule(TrainConfig(steps=2000, lr=1e-3, warmup=100))
+    rates = [float(schedule(step)) for step in (0, 100, 1050, 2000)]
+    assert rates == pytest.approx([1e-3 / 101, 1e-3, 5.5e-4, 1e-4], rel=1e-4)

@@ -1,0 +1,125 @@
+"""Real processes, stopped by real signals, end with the losses of an undisturbed run."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ddpkit.training import checkpoints
+
+pytestmark = pytest.mark.system
+
+STEPS = 120
+FLAGS = f"""--layers 1 --heads 2 --width 16 --context 8 --batch-size 64 --devices 2 --dropout 0.1
+--steps {STEPS} --warmup 5 --lr 0.01 --keep-checkpoints 2""".split()
+PATIENCE = 300  # seconds; only a hang takes this long
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    started = []
+    # Every process here has the same step, and compiling it is most of their cost.
+    env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled"))}
+
+    def start(out, *flags):
+        command = [sys.executable, "-m", "ddpkit", "train", *FLAGS, "--out", str(out), *flags]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+        started.append(subprocess.Popen(command, env=env, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=PATIENCE)
+    assert process.returncode == status, output
+    assert "Traceback" not in output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def lines(out):
+    path = out / "metrics.jsonl"
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def val_loss(out):
+    return json.loads((out / "summary.json").read_text())["val_loss"]
+
+
+def kill(process):
+    process.kill()
+    finish(process, -signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(start, tmp_path_factory):
+    out = tmp_path_factory.mktemp("undisturbed")
+    finish(start(out))
+    assert len(lines(out)) == STEPS
+    return out
+
+
+def test_kill_9_at_any_moment_loses_nothing(start, undisturbed, tmp_path):
+    out, chance = tmp_path / "run", random.Random(0)
+    flags = ("--checkpoint-every", "7", "--resume")
+
+    process = start(out, *flags)  # before the first checkpoint
+    wait_for((out / "run.json").exists, process)
+    process.kill()
+    assert "starting afresh" in finish(process, -signal.SIGKILL)
+
+    for step in sorted(chance.sample(range(10, 60), 2)):  # anywhere
+        process = start(out, *flags)
+        wait_for(lambda step=step: len(lines(out)) > step, process)
+        time.sleep(chance.uniform(0, 0.05))
+        kill(process)
+
+    def saving():
+        unfinished = (out / "checkpoints").glob("*.unfinished*")
+        return any(int(path.name.split(".")[0]) > reached + 7 for path in unfinished)
+
+    reached, process = len(lines(out)), start(out, *flags)
+    while True:  # in the middle of a save: frozen first, to be sure of it
+        wait_for(saving, process)
+        process.send_signal(signal.SIGSTOP)
+        if saving():
+            break
+        process.send_signal(signal.SIGCONT)
+    kill(process)
+
+    output = finish(start(out, *flags))
+    assert "Resuming from" in output
+    assert "damaged" not in output
+    assert lines(out) == lines(undisturbed)
+    assert val_loss(out) == val_loss(undisturbed)
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["119", "120"]
+
+
+def test_sigterm_and_ctrl_c_save_and_stop(start, undisturbed, tmp_path):
+    for number in (signal.SIGTERM, signal.SIGINT):
+        reached = len(lines(tmp_path))
+        process = start(tmp_path, "--checkpoint-every", "9", "--resume")
+        wait_for(lambda reached=reached: len(lines(tmp_path)) > reached + 2, process)
+        process.send_signal(number)
+        output = finish(process, 128 + number)
+        step = checkpoints.read_newest(tmp_path / "checkpoints").step
+        assert reached < step == len(lines(tmp_path)) < STEPS
+        assert f"{number.name} after step {step}, which is saved" in output
+    finish(start(tmp_path, "--resume"))
+    assert lines(tmp_path) == lines(undisturbed)
