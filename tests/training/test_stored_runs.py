@@ -1,0 +1,29 @@
+"""A run from each format version, which every later release must open. Never regenerate one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ddpkit import training
+from ddpkit.training.checkpoints import FORMAT_VERSION
+
+STORED = Path(__file__).parent / "stored_runs"
+GREEDY = {1: "many devices, one anevices, one an"}
+each_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+@each_version
+def test_a_stored_run_gives_the_text_that_it_gave(version):
+    model = training.load_model(STORED / f"version-{version}")
+    assert model.sample("many", tokens=30, temperature=0) == GREEDY[version]
+
+
+@each_version
+def test_a_stored_run_resumes_with_the_losses_that_it_logged(version, tmp_path):
+    out = shutil.copytree(STORED / f"version-{version}", tmp_path / "run")
+    logged = training.read_history(out)
+    shutil.rmtree(out / "checkpoints/60")  # which leaves that of step 58
+    resumed = training.resume(out, data=STORED / "text.txt", strategy="single")
+    # Step 59 tests the weights and the batch; step 60 also the optimizer's state and its recipe.
+    assert resumed.history[58:] == [pytest.approx(line, rel=1e-4) for line in logged[58:]]
