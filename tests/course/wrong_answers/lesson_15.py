@@ -1,0 +1,46 @@
+import json
+
+import numpy as np
+
+SHARED = np.random.default_rng(0)
+
+
+def every_line(text, saved):
+    return [record for record in map(json.loads, text.splitlines()) if record["step"] <= saved]
+
+
+def first_lines(extra):
+    return lambda text, saved: [json.loads(line) for line in text.splitlines()[: saved + extra]]
+
+
+def one_order(step, batch, size, seed):
+    return np.random.default_rng(seed).permutation(size)[(step * batch + np.arange(batch)) % size]
+
+
+def stops_at_the_end(step, batch, size, seed):
+    epoch, start = divmod(step * batch, size)
+    return np.random.default_rng([seed, epoch]).permutation(size)[start : start + batch]
+
+
+def with_replacement(step, batch, size, seed):
+    return np.random.default_rng([seed, step]).integers(size, size=batch)
+
+
+WRONG = {
+    "15.1": [
+        (lambda count, n: 4 * count, "weights alone"),
+        (lambda count, n: 16 * count, "gradient"),
+        (lambda count, n: 12 * count * n, "every device's copy"),
+    ],
+    "15.2": [
+        (every_line, "cut off"),
+        (first_lines(1), "logged twice"),
+        (first_lines(-1), "keep its line"),
+    ],
+    "15.3": [
+        (one_order, "same order"),
+        (stops_at_the_end, "goes on with the next"),
+        (with_replacement, "never shows"),
+        (lambda step, batch, size, seed: SHARED.permutation(size)[:batch], "cannot resume"),
+    ],
+}
