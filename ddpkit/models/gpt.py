@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 
 from ddpkit.errors import UsageError, divisors, either
-from ddpkit.models import ops
+from ddpkit.models import kernels, ops
 from ddpkit.models.layered import WHOLE, LayeredModel, Split, ends
 from ddpkit.sharding import Batch, PyTree, leaf_name
 
@@ -71,7 +71,8 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(np.zeros((layers, outputs), np.float32)) if bias else None
 
     def __call__(self, x: Array, split: Split = WHOLE) -> Array:
-        y = split.leave(x @ self.kernel[...])  # first the sum, so that the bias is added once
+        # The shares are summed first, so that the bias is added once.
+        y = split.leave(kernels.matmul(x, self.kernel[...]))
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -145,7 +146,7 @@ class Block(nnx.Module):
         attended = ops.causal_attention(q, k, v, dropout.for_heads(heads))
         h += dropout(self.project(attended.reshape(len(h), -1), split), site=1)
 
-        wide = ops.gelu(self.up(split.enter(self.mlp_norm(h))))
+        wide = kernels.gelu(self.up(split.enter(self.mlp_norm(h))))
         return h + dropout(self.down(wide, split), site=2)
 
 
@@ -205,8 +206,11 @@ def param_shapes(config: GPTConfig) -> PyTree:
 
 
 @functools.cache
-def gpt_loss(config: GPTConfig) -> LayeredModel:
-    """The `loss_fn`: one loss a token, for a batch of "inputs" and "targets", `(B, T)` each."""
+def gpt_loss(config: GPTConfig, unroll: bool = False) -> LayeredModel:
+    """The `loss_fn`: one loss a token, for a batch of "inputs" and "targets", `(B, T)` each.
+
+    With `unroll` it takes longer to compile and, on a CPU, runs much faster.
+    """
     gpt, block = _graphs(config)
     return LayeredModel(
         embed=lambda weights, *args: nnx.merge(gpt, weights).embed(*args),
@@ -215,6 +219,7 @@ def gpt_loss(config: GPTConfig) -> LayeredModel:
         split_axes=SPLIT_AXES,
         paddable=frozenset({"tokens"}),
         units={"heads": config.heads},
+        unroll=unroll,
     )
 
 

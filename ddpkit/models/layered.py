@@ -51,6 +51,7 @@ class LayeredModel:
     paddable: frozenset[str] = frozenset()  # leaves whose last share may end in rows of zeros
     units: Mapping[str, int] = field(default_factory=dict)  # what no cut may go through: heads
     layer_costs: Sequence[float] | None = None  # for balancing stages; equal by default
+    unroll: bool = False  # compile each layer on its own, and not as a loop
     split: Split = WHOLE
     remat: bool = False
 
@@ -67,7 +68,7 @@ class LayeredModel:
     ) -> Array:
         """Apply stacked blocks as the layers from `first` on; only `count` of them, if given."""
 
-        def apply(weights: PyTree, h: Array, row: Array) -> Array:
+        def apply(weights: PyTree, h: Array, row: Any) -> Array:
             def run() -> Array:
                 return self.block(weights, h, batch, first + row, self.split)
 
@@ -75,6 +76,11 @@ class LayeredModel:
 
         if self.remat:  # keep each block's input alone, and redo the rest in the backward pass
             apply = jax.checkpoint(apply, prevent_cse=False)
+        elif self.unroll:  # a loop copies what the backward pass needs into stacks, and out again
+            leaves, structure = jax.tree.flatten(blocks)
+            for row, weights in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
+                h = apply(structure.unflatten(weights), h, row)
+            return h
         rows = jnp.arange(layer_count(blocks))
         return lax.scan(lambda h, at: (apply(at[0], h, at[1]), None), h, (blocks, rows))[0]
 

@@ -4,31 +4,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ddpkit.models import kernels
 from ddpkit.models.layered import Split
 
 
 def normalize(x: Array) -> Array:
     """Mean 0 and variance 1 along the last axis, computed in float32."""
-    wide = x.astype(jnp.float32)
-    centred = wide - wide.mean(-1, keepdims=True)
-    variance = (centred * centred).mean(-1, keepdims=True)
-    return (centred * jax.lax.rsqrt(variance + 1e-5)).astype(x.dtype)
-
-
-def gelu(x: Array) -> Array:
-    """GPT-2's activation function."""
-    return jax.nn.gelu(x, approximate=True)
+    return kernels.standardize(x.astype(jnp.float32)).astype(x.dtype)
 
 
 def causal_attention(q_BTHF: Array, k_BTHF: Array, v_BTHF: Array, keep_BHTT: Array | None) -> Array:
     """Each position's average of the values up to it. `keep_BHTT` is a dropout mask."""
     length, features = q_BTHF.shape[1], q_BTHF.shape[3]
-    scores = jnp.einsum("bqhf,bkhf->bhqk", q_BTHF, k_BTHF, preferred_element_type=jnp.float32)
-    scores = jnp.where(jnp.tri(length, dtype=bool), scores * features**-0.5, -jnp.inf)
-    weights = jax.nn.softmax(scores)
-    if keep_BHTT is not None:
-        weights *= keep_BHTT
-    return jnp.einsum("bhqk,bkhf->bqhf", weights.astype(v_BTHF.dtype), v_BTHF)
+
+    def written_out(*qkv_BTHF: Array) -> Array:
+        q, k, v = (x.swapaxes(1, 2) for x in qkv_BTHF)
+        scores = jnp.einsum("bhqf,bhkf->bhqk", q, k, preferred_element_type=jnp.float32)
+        no_future = jnp.where(jnp.tri(length, dtype=bool), 0, -jnp.inf)
+        weights = kernels.softmax(scores * features**-0.5 + no_future)
+        if keep_BHTT is not None:
+            weights *= keep_BHTT
+        return (weights.astype(v.dtype) @ v).swapaxes(1, 2)
+
+    if keep_BHTT is None and kernels.has_cudnn_attention(q_BTHF.shape, q_BTHF.dtype):
+        return jax.lax.platform_dependent(
+            q_BTHF, k_BTHF, v_BTHF, cuda=kernels.cudnn_attention, default=written_out
+        )
+    return written_out(q_BTHF, k_BTHF, v_BTHF)
 
 
 def dropout_mask(key: Array, rate: float, shape: tuple[int, ...]) -> Array:

@@ -1,0 +1,95 @@
+"""Standard operations, in the forms that profiling showed to be fastest (see docs/speed.md).
+
+Each computes what its plain one-line version does. Most differ only in their derivative, which
+`custom_jvp` states for a small change of the input; JAX works out the backward pass from that.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+@jax.custom_jvp
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`.
+
+    The gradient of `b` is `a.T @ grad`, and XLA's fast CPU kernel takes no transposed left side.
+    So the smaller operand is really transposed, behind a barrier that keeps XLA from undoing it.
+    """
+    return a @ b
+
+
+@matmul.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, b), (da, db), barrier = primals, tangents, lax.optimization_barrier
+    if jax.default_backend() != "cpu":
+        from_b = a @ db
+    elif a.shape[-1] <= b.shape[-1]:
+        from_b = jnp.einsum("...ki,...kj->...ij", barrier(a.mT), db)
+    else:
+        from_b = barrier(jnp.einsum("...jk,...ik->...ji", barrier(db.mT), a)).mT
+    return a @ b, da @ b + from_b
+
+
+@jax.custom_jvp
+def standardize(x: Array) -> Array:
+    """Mean 0 and variance 1 along the last axis. The derivative needs little but the result."""
+    return _standardized(x)[0]
+
+
+def _standardized(x: Array) -> tuple[Array, Array]:
+    centred = x - _mean(x)
+    factor = lax.rsqrt(_mean(centred * centred) + 1e-5)
+    return centred * factor, factor
+
+
+@standardize.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, factor = _standardized(*primals)
+    dx = tangents[0] * factor
+    return y, dx - _mean(dx) - y * _mean(dx * y)
+
+
+@jax.custom_jvp
+def softmax(x: Array) -> Array:
+    """Softmax along the last axis. The derivative needs only the result."""
+    powers = jnp.exp(x - x.max(-1, keepdims=True))
+    return powers * (1 / powers.sum(-1, keepdims=True))
+
+
+@softmax.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = softmax(*primals)
+    weighted = y * tangents[0]
+    return y, weighted - y * weighted.sum(-1, keepdims=True)
+
+
+@jax.checkpoint
+def gelu(x: Array) -> Array:
+    """GPT-2's activation function. Computing it twice is quicker than storing its inner steps."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
+    """Causal attention in one NVIDIA kernel, which never stores the weights."""
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+
+
+@functools.cache
+def has_cudnn_attention(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Whether that kernel compiles here: it takes 16 bits, a recent GPU and certain shapes."""
+    if jax.default_backend() != "gpu" or dtype == jnp.float32:
+        return False
+    gradient = jax.jit(jax.grad(lambda x: cudnn_attention(x, x, x).sum()))
+    try:
+        gradient.lower(jax.ShapeDtypeStruct(shape, dtype)).compile()
+    except (NotImplementedError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def _mean(x: Array) -> Array:
+    return x.mean(-1, keepdims=True)
