@@ -1,6 +1,7 @@
 """What all pictures share: the colours, the look of the axes, and alt text."""
 
 import base64
+import html
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,5 +69,8 @@ class Picture:
         return f"<Picture: {self.alt}>"
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        data = {"image/png": base64.b64encode(self.png()).decode(), "text/plain": repr(self)}
+        png = base64.b64encode(self.png()).decode()
+        # JupyterLab gives a bare PNG no alt text. Viewers that refuse HTML fall back on the PNG.
+        tag = f'<img alt="{html.escape(self.alt)}" src="data:image/png;base64,{png}">'
+        data = {"text/html": tag, "image/png": png, "text/plain": repr(self)}
         return data, {"image/png": {"alt": self.alt}}
