@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ddpkit.cli import bench_collectives, sample, train
+from ddpkit.cli import bench_collectives, export, lab, sample, train
 from ddpkit.errors import UsageError
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app = typer.Typer(
 bench = typer.Typer(no_args_is_help=True, help="Time collectives or training on this machine.")
 
 # One line a command, in the order of the help.
+app.command()(lab.lab)
+app.command()(export.export)
 app.command()(train.train)
 app.command()(sample.sample)
 app.add_typer(bench, name="bench")

@@ -1,0 +1,39 @@
+"""`ddpkit export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ddpkit.errors import UsageError
+
+
+def export(
+    out: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")],
+    repository: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help='Its GitHub address, for "Open in Colab" badges.'),
+    ] = None,
+    branch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The branch there.  [default: main]")
+    ] = None,
+    folder: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The lessons' path there.  [default: DIR]")
+    ] = None,
+) -> None:
+    """Write copies of the lessons that run in Colab as they are."""
+    from ddpkit.course.export import Repository, export
+
+    home = None
+    if repository is not None:
+        default = out.name if out.is_absolute() else out.as_posix()
+        home = Repository.at(repository, "main" if branch is None else branch, folder or default)
+    elif branch or folder:
+        raise UsageError("--branch and --folder describe a repository: add --repository URL")
+    written = export(out, home)
+    print(f"Wrote {len(written)} lessons to {out}.")
+    if home:
+        print(f"Push them to {home.folder}/ on the branch {home.branch}. The course then starts at")
+        print(home.in_colab(written[0].name))
+    else:
+        print("In Colab, choose File > Upload notebook, and then Runtime > Run all.")

@@ -1,0 +1,132 @@
+"""What `ddpkit export` writes. tests/places runs it."""
+
+import io
+import json
+import subprocess
+import zipfile
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from ddpkit import UsageError
+from ddpkit.cli import main
+from ddpkit.course import wheel
+from ddpkit.course.export import Repository, export, needs, relink
+from ddpkit.course.first_cell import install_ddpkit
+from ddpkit.course.lessons import copy_lessons, lessons
+
+HOME = Repository("someone/course", "main", "colab")
+IN_COLAB = "https://colab.research.google.com/github/someone/course/blob/main/colab/"
+
+
+def test_an_export_is_the_lesson_after_one_folded_cell(tmp_path):
+    for copy, lesson in zip(export(tmp_path), lessons(), strict=True):
+        nbformat.validate(json.loads(copy.read_text(encoding="utf-8")))
+        first, *cells = nbformat.read(copy, as_version=4).cells
+        assert first.metadata == {"cellView": "form", "jupyter": {"source_hidden": True}}
+        for cell, original in zip(cells, nbformat.read(lesson, as_version=4).cells, strict=True):
+            assert cell == original or cell.cell_type == "markdown"
+            assert ".ipynb)" not in cell.source
+
+
+def test_with_a_repository_each_lesson_has_a_badge(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", "colab", "--repository", "git@github.com:someone/course.git"])
+    for lesson in lessons():
+        badge = nbformat.read(f"colab/{lesson.name}", as_version=4).cells[1].source.splitlines()[0]
+        assert badge.startswith("[![Open in Colab]")
+        assert badge.endswith(f"({IN_COLAB}{lesson.name})")
+
+
+@pytest.mark.parametrize(
+    ("markdown", "alone", "hosted"),
+    [
+        (
+            "[the\nnext](02_vmap.ipynb#a)",
+            "the\nnext (`02_vmap.ipynb`)",
+            f"[the\nnext]({IN_COLAB}02_vmap.ipynb)",
+        ),
+        (
+            "[`a`](../docs/a.md#b)",
+            "`a` (`docs/a.md`)",
+            "[`a`](https://github.com/someone/course/blob/main/docs/a.md#b)",
+        ),
+        *[
+            (kept, kept, kept)
+            for kept in ("[a](https://b.org/c.html)", "`f[k](x.y)`", "```\nf[k](x.y)\n```")
+        ],
+    ],
+)
+def test_links_to_neighbouring_files(markdown, alone, hosted):
+    assert relink(markdown, None) == alone
+    assert relink(markdown, HOME) == hosted
+
+
+def test_a_branch_or_folder_cannot_break_out_of_a_link():
+    address = Repository.at("https://github.com/a/b/", "x) [y", "./my lessons/").in_colab("1.ipynb")
+    assert address.endswith("/a/b/blob/x%29%20%5By/my%20lessons/1.ipynb")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--repository", "https://example.org/a/b"], "only from GitHub"),
+        (["--repository", "https://github.com/a"], "OWNER/NAME"),
+        (["--repository", "https://github.com/a/b", "--folder", "../up"], "--folder"),
+        (["--repository", "https://github.com/a/b", "--branch", ""], "no name"),
+        (["--branch", "main"], "add --repository"),
+    ],
+)
+def test_a_bad_repository_writes_nothing(tmp_path, capsys, flags, reason):
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", str(tmp_path / "out"), *flags])
+    assert reason in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_only_an_untouched_export_is_replaced(tmp_path):
+    *_, last = export(tmp_path)
+    before = last.read_bytes()
+    export(tmp_path)
+    assert last.read_bytes() == before
+    last.write_bytes(before.replace(b"raise NotImplementedError", b"return 42"))
+    with pytest.raises(UsageError, match="may hold your work"):
+        export(tmp_path)
+    assert b"return 42" in last.read_bytes()
+    copy_lessons(tmp_path / "lessons")
+    with pytest.raises(UsageError, match="may hold your work"):
+        export(tmp_path / "lessons")
+
+
+def test_a_lesson_needs_its_own_extra_and_no_notebook_tools():
+    def names(lesson):
+        return {need.partition(">=")[0] for need in needs(lesson)}
+
+    assert {"jax", "flax"} <= names("01")
+    assert not {"jupyterlab", "nbval", "pytest"} & names("01")
+    assert names("17") - names("01") == {"huggingface-hub", "safetensors", "tokenizers"}
+    assert names("18") - names("01") == {"distributed"}
+
+
+def test_the_carried_wheel_has_the_stubs_and_the_data():
+    files = zipfile.ZipFile(io.BytesIO(wheel.pack()[1])).namelist()
+    assert {"ddpkit/__init__.pyi", "ddpkit/_bundled/data/penguins.csv"} <= set(files)
+
+
+def test_the_first_cell_installs_only_what_is_missing(monkeypatch, capsys):
+    asked = []
+
+    def pip(command, **_):
+        pins, *packages = command[command.index("--constraint") + 1 :]
+        assert "\njaxlib===" in "\n" + Path(pins).read_text()
+        asked.append(packages)
+        return subprocess.CompletedProcess(command, 1, "", "no network")
+
+    monkeypatch.setattr(subprocess, "run", pip)
+    install_ddpkit(["jax>=99"], "unused.whl", "")
+    assert "tested on jax>=99" in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match="no network"):
+        install_ddpkit(["jax>=0.1", "absent>=1"], "unused.whl", "")
+    assert asked == [["absent>=1"]]
