@@ -1,0 +1,44 @@
+"""The lessons as a code host shows them: what is stored in the files, with nothing run."""
+
+import html
+import json
+import re
+
+import nbformat
+import pytest
+
+from ddpkit.course.lessons import lessons
+
+pytestmark = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+LOCAL_PATH = re.compile(r"(?<![\w.])/(?:home|Users|root|tmp|work|var|usr|opt)/|\b[A-Z]:\\\w")
+
+
+def code_cells(lesson):
+    return [cell for cell in nbformat.read(lesson, as_version=4).cells if cell.cell_type == "code"]
+
+
+def outputs(lesson):
+    return [output for cell in code_cells(lesson) for output in cell.outputs]
+
+
+def test_it_is_valid_and_was_run_from_top_to_bottom(lesson):
+    nbformat.validate(json.loads(lesson.read_text(encoding="utf-8")))
+    counts = [cell.execution_count for cell in code_cells(lesson)]
+    assert counts == list(range(1, len(counts) + 1))
+
+
+def test_its_outputs_hold_no_error_warning_or_local_path(lesson):
+    for output in outputs(lesson):
+        assert output.output_type != "error", output.evalue
+        assert output.get("name") != "stderr", output.text
+        assert not LOCAL_PATH.search(output.get("text") or output.data["text/plain"])
+
+
+def test_it_has_two_or_more_pictures_and_each_has_alt_text(lesson):
+    pictures = [output for output in outputs(lesson) if "image/png" in output.get("data", {})]
+    assert len(pictures) >= 2
+    for picture in pictures:
+        alt = picture.metadata["image/png"]["alt"]
+        assert len(alt.split()) >= 5, alt
+        # This is the form that JupyterLab and the site show.
+        assert picture.data.get("text/html", "").startswith(f'<img alt="{html.escape(alt)}" src=')

@@ -1,0 +1,105 @@
+"""How Sphinx builds the website. The repository is the source, so its relative links work as is."""
+
+import shutil
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+from sphinx.application import Sphinx
+
+# The lessons and the manual are found by these patterns: a new one needs no entry here.
+NAVIGATION = {
+    "Part I. Data parallelism": ["notebooks/0[1-7]_*"],
+    "Part II. What it costs": ["notebooks/0[89]_*", "notebooks/10_*"],
+    "Part III. When the model does not fit": ["notebooks/1[1-4]_*"],
+    "Part IV. Real runs": ["notebooks/1[5-9]_*", "notebooks/[2-9]*"],
+    "Getting started": ["docs/install", "docs/colab", "docs/workstations"],
+    "Manual": ["docs/*"],
+    "Reference": ["website/api/ddpkit", "*/README", "*"],
+}
+
+project = html_title = "ddpkit"
+root_doc = "README"
+include_patterns = ["*.md", "*/README.md", "docs/*.md", "notebooks/*.ipynb", "website/api/*.rst"]
+exclude_patterns = [".*", "**/.*", "build", "dist", "lessons", "runs", "site", "*venv*"]
+exclude_patterns += ["website/api/modules.rst"]
+extensions = [
+    "myst_nb",
+    "sphinx.ext.apidoc",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.viewcode",
+    "sphinx_copybutton",
+    "sphinx-mathjax-offline",  # the site fetches nothing from anywhere else
+]
+
+nb_execution_mode = "off"  # show the stored outputs
+myst_enable_extensions = ["dollarmath"]
+myst_dmath_double_inline = True
+myst_heading_anchors = 4
+
+PACKAGE = Path(__file__).parents[1] / "ddpkit"
+apidoc_modules = [
+    {
+        "path": str(PACKAGE),
+        "destination": "website/api",
+        "exclude_patterns": [f"{PACKAGE}/{name}" for name in ("cli", "course/exercises")],
+        "separate_modules": True,
+        "module_first": True,
+        "max_depth": 2,
+    }
+]
+suppress_warnings = ["ref.python"]  # the type `bytes` is also the name of several attributes
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_typehints_format = "short"
+python_use_unqualified_type_names = True
+python_maximum_signature_line_length = 90
+
+html_theme = "furo"
+html_static_path = ["static"]
+html_css_files = ["lessons.css"]
+html_copy_source = False
+html_show_copyright = False
+
+
+def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:
+    """Give the front page the table of contents. A page goes under the first pattern it fits."""
+    if page != root_doc:
+        return
+    left = sorted(app.env.found_docs - {root_doc})
+    for caption, patterns in NAVIGATION.items():
+        pages = []
+        for pattern in patterns:
+            depth = pattern.count("/")
+            pages += [p for p in left if p.count("/") == depth and Path(p).match(pattern)]
+            left = [p for p in left if p not in pages]
+        if pages:
+            entries = "\n".join(pages)
+            source[0] += f"\n\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}\n```\n"
+
+
+def render_docstring(
+    app: Sphinx, kind: str, name: str, obj: object, options: object, lines: list[str]
+) -> None:
+    """The docstrings are Markdown, where Sphinx expects reStructuredText."""
+    if any(lines):
+        html = MarkdownIt("commonmark", {"html": False}).enable("table").render("\n".join(lines))
+        lines[:] = [".. raw:: html", "", *(f"   {line}" for line in html.splitlines()), ""]
+
+
+def skip_namesake(app: Sphinx, kind: str, name: str, obj: object, *_: object) -> bool | None:
+    """A function named after its module is described there only: both would have one address."""
+    package = app.env.current_document.autodoc_module
+    return getattr(obj, "__module__", None) == f"{package}.{name}" or None
+
+
+def write_index(app: Sphinx, error: Exception | None) -> None:
+    """A web server looks for index.html."""
+    if error is None:
+        shutil.copy(app.outdir / f"{root_doc}.html", app.outdir / "index.html")
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", add_navigation)
+    app.connect("autodoc-process-docstring", render_docstring)
+    app.connect("autodoc-skip-member", skip_namesake)
+    app.connect("build-finished", write_index)
