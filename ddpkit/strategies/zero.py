@@ -17,22 +17,26 @@ from ddpkit.models.layered import LayeredModel, ends
 from ddpkit.sharding import DATA_AXIS, Batch, PyTree, leaf_name
 from ddpkit.strategies.base import Strategy
 from ddpkit.strategies.ddp import DDP
+from ddpkit.strategies.just_in_time import VIEWS, Fetch, after, just_in_time
 from ddpkit.strategies.layout import Cut, Layout
-from ddpkit.strategies.objective import Objective, rematerialized
+from ddpkit.strategies.objective import Objective, accumulate, rematerialized, total_weight
 from ddpkit.strategies.options import LossFn
 from ddpkit.strategies.state import Result, State
 
 
-def zero_layout(shape: tuple[int, ...], n: int, stacked: bool = False) -> Layout:
-    """Cut along the axis that needs the least padding; not at all if every axis is too short.
+def zero_axis(shape: tuple[int, ...], n: int, stacked: bool = False) -> int | None:
+    """The axis that needs the least padding to be cut in `n`; None if every axis is too short.
 
     A `stacked` leaf is never cut along its first axis, so that layers can be fetched one by one.
     """
     axes = [axis for axis in range(stacked, len(shape)) if shape[axis] >= n]
-    if not axes:
-        return Layout(shape)
-    axis = min(axes, key=lambda axis: -shape[axis] % n / shape[axis])
-    return Layout(shape, (Cut.evenly(axis, DATA_AXIS, shape[axis], n),))
+    return min(axes, key=lambda axis: -shape[axis] % n / shape[axis], default=None)
+
+
+def zero_layout(shape: tuple[int, ...], n: int, stacked: bool = False) -> Layout:
+    """An array cut along its `zero_axis`, or left whole if it has none."""
+    axis = zero_axis(shape, n, stacked)
+    return Layout(shape, () if axis is None else (Cut.evenly(axis, DATA_AXIS, shape[axis], n),))
 
 
 def reduce_scatter(layout: Layout, whole: Array) -> Array:
@@ -137,6 +141,9 @@ class Zero3(Zero1):
     for_model = DDP.for_model
 
     def on_device(self, objective: Objective, state: State, batch: Batch, train: bool) -> Result:
+        if not isinstance(objective.loss_fn, LayeredModel):
+            return _leaf_by_leaf(objective, state, batch, train)
+
         def fetch_leaf(layout: Layout, part: Array) -> Array:
             return scattering(layout, part, all_gather(layout, lax.stop_gradient(part)))
 
@@ -145,6 +152,25 @@ class Zero3(Zero1):
         return Objective(loss_fn, replace(objective.options, remat=False)).local(
             state, batch, train
         )
+
+
+def _leaf_by_leaf(objective: Objective, state: State, batch: Batch, train: bool) -> Result:
+    """Stage 3 for a model that shows no layers: each array is gathered where it is first used."""
+    layouts, parts = _leafwise(state), state.params
+    total, run = total_weight(batch), objective.backward if train else objective.forward
+    shapes = jax.tree.map(lambda at, x: jax.ShapeDtypeStruct(at.shape, x.dtype), layouts, parts)
+
+    def fetch(layout: Layout, part: Array) -> Fetch:
+        return lambda inputs: all_gather(layout, after(part, inputs))
+
+    def on_piece(piece: Batch) -> Result:
+        result = just_in_time(
+            lambda params: run(replace(state, params=params), piece, total), shapes, fetches
+        )
+        return result._replace(grads=state.layouts.map(reduce_scatter, result.grads))
+
+    fetches = jax.tree.map(fetch, layouts, parts)
+    return accumulate(on_piece, batch, objective.options.accumulate)
 
 
 def _fetching(
@@ -171,7 +197,8 @@ def _fetching(
         return rematerialized(loss_fn) if remat else loss_fn
 
     block = on_held(model.block, jax.tree.map(_one_layer, layouts["blocks"]))
-    layered = replace(model, block=block, remat=remat or model.remat)
+    # Outside a loop, the compiler would be free to fetch every layer at once, and to keep them.
+    layered = replace(model, block=block, remat=remat or model.remat, unroll=model.unroll and keep)
     # The embedding serves both ends of the model, so it is fetched once and kept.
     return lambda held, batch: layered(
         {**fetch(ends(layouts), ends(held)), "blocks": held["blocks"]}, batch
@@ -180,8 +207,7 @@ def _fetching(
 
 def _not_weights(primitive: Any, *_: Any, **__: Any) -> bool:
     """Keep every result for the backward pass, except gathered weights and mere views of them."""
-    views = ("slice", "reshape", "transpose", "convert_element_type", "broadcast_in_dim")
-    return not primitive.name.startswith(("all_gather", *views))
+    return not primitive.name.startswith(("all_gather", *VIEWS))
 
 
 def _one_layer(stacked: Layout) -> Layout:
