@@ -1,6 +1,8 @@
 from . import actors as actors
 from . import collectives as collectives
 from . import plots as plots
+from .costs.memory import memory as memory
+from .costs.plan import plan as plan
 from .costs.traffic import traffic as traffic
 from .devices import setup as setup
 from .errors import UsageError as UsageError

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ddpkit.cli import bench_collectives, export, lab, sample, train
+from ddpkit.cli import bench_collectives, bench_train, export, lab, plan, sample, train
 from ddpkit.errors import UsageError
 
 app = typer.Typer(
@@ -26,8 +26,10 @@ app.command()(lab.lab)
 app.command()(export.export)
 app.command()(train.train)
 app.command()(sample.sample)
+app.command()(plan.plan)
 app.add_typer(bench, name="bench")
 bench.command()(bench_collectives.collectives)
+bench.command()(bench_train.train)
 
 
 def _show_version(asked: bool) -> None:

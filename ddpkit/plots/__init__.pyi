@@ -4,11 +4,15 @@ from .communication import collective_times as collective_times
 from .communication import messages as messages
 from .communication import ring_progress as ring_progress
 from .communication import timelines as timelines
+from .dropout import masks as masks
 from .linear import arrows as arrows
 from .linear import descent as descent
 from .linear import fit as fit
 from .linear import matrices as matrices
 from .placement import placement as placement
+from .planning import layouts as layouts
 from .style import Picture as Picture
+from .timetable import timetables as timetables
+from .transformer import attention as attention
 from .workers import halving as halving
 from .workers import staleness as staleness

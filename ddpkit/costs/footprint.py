@@ -1,0 +1,171 @@
+"""What a training step holds on one device, worked out on paper. Nothing here needs a device."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ddpkit.errors import UsageError, either
+from ddpkit.models.gpt import GPTConfig, gpt_loss, param_shapes
+from ddpkit.models.layered import LayeredModel
+from ddpkit.sharding import named_leaves
+from ddpkit.strategies.options import PRECISIONS
+from ddpkit.strategies.partition import partition
+from ddpkit.strategies.zero import zero_axis
+
+ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3, "fsdp": 3}
+MOMENTS = {"adamw": 2, "sgd": 0}  # the float32 numbers that an optimizer keeps for each parameter
+
+# The vectors of the model's width that a block of the GPT keeps for each token.
+UNSPLIT_VECTORS = 4  # around the two layer norms; tensor parallelism leaves these whole
+SPLIT_VECTORS = 12  # 4 in attention, and 2 of four times the width around the GELU
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the fullest device."""
+
+    parameters: int
+    gradients: int
+    optimizer: int  # with the float32 master weights of mixed precision
+    activations: int = 0
+    buffers: int = 0  # weights fetched, gradients not yet scattered, and sums being accumulated
+
+    @property
+    def state(self) -> int:
+        """What the ZeRO paper calls the model's state."""
+        return self.parameters + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.state + self.activations + self.buffers
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A strategy, with all the settings that decide what a step costs."""
+
+    strategy: str = "ddp"
+    data: int = 1  # these three are the devices along each axis of the mesh
+    tensor: int = 1
+    stage: int = 1
+    batch_size: int = 1
+    accumulate: int = 1
+    microbatches: int = 1
+    schedule: str | None = None  # None without a pipeline
+    remat: bool = False
+    precision: str = "float32"
+    moments: float = MOMENTS["adamw"]
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise UsageError(f"precision is {self.precision!r}: use {either(PRECISIONS)}")
+        for name in ("data", "tensor", "stage", "batch_size", "accumulate", "microbatches"):
+            if getattr(self, name) < 1:
+                raise UsageError(f"{name} is {getattr(self, name)}: use 1 or more")
+
+    @property
+    def devices(self) -> int:
+        return self.data * self.tensor * self.stage
+
+    @property
+    def zero_stage(self) -> int:
+        return ZERO_STAGES.get(self.strategy, 0)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of a weight, a gradient or an activation."""
+        return 4 if self.precision == "float32" else 2
+
+    @property
+    def examples(self) -> int:
+        """How many examples a device works on at once, padding included."""
+        return -(-self.batch_size // (self.data * self.accumulate * self.microbatches))
+
+
+class Array(NamedTuple):
+    """One array of parameters, counted in numbers."""
+
+    whole: int
+    part: int  # on one device, with padding; `whole` again if the array is not cut
+    layers: int  # of which a device holds a part; 0 outside the blocks
+
+
+def cut_arrays(
+    shapes: Mapping[str, tuple[int, ...]], model: object, how: Arrangement
+) -> list[Array]:
+    """The parameters, by name, as `how` cuts them. `model` is their `loss_fn`."""
+    arrays = []
+    for name, shape in shapes.items():
+        stacked = isinstance(model, LayeredModel) and name.partition("/")[0] == "blocks"
+        part = list(shape)
+        if how.zero_stage and (axis := zero_axis(shape, how.data, stacked)) is not None:
+            part[axis] = -(-shape[axis] // how.data)
+        if isinstance(model, LayeredModel):
+            if (axis := model.split_axes.get(name)) is not None:
+                part[axis] = -(-part[axis] // how.tensor)
+            if stacked and model.layer_costs:
+                part[0] = max(partition(model.layer_costs, how.stage))
+            elif stacked:
+                part[0] = -(-shape[0] // how.stage)
+        arrays.append(Array(math.prod(shape), math.prod(part), part[0] if stacked else 0))
+    return arrays
+
+
+def gpt_arrays(config: GPTConfig, how: Arrangement) -> list[Array]:
+    """The GPT's parameters, as `how` cuts them."""
+    return cut_arrays(_gpt_shapes(config), gpt_loss(config), how)
+
+
+def state_memory(params: int, how: Arrangement, part: int | None = None) -> Memory:
+    """The ZeRO paper's arithmetic. `part` is one device's share of whatever is split."""
+    if part is None:
+        part = -(-params // (how.data if how.zero_stage else how.tensor * how.stage))
+    master = how.itemsize < 4
+    return Memory(
+        parameters=how.itemsize * (params if how.zero_stage in (1, 2) else part),
+        gradients=how.itemsize * (params if how.zero_stage == 1 else part),
+        optimizer=round(4 * (master + how.moments) * part),
+    )
+
+
+def weights_memory(arrays: list[Array], how: Arrangement) -> Memory:
+    """Everything that grows with the parameters: their state, and the step's buffers."""
+    memory = state_memory(sum(a.whole for a in arrays), how, sum(a.part for a in arrays))
+    if any(a.layers for a in arrays):  # one block at a time, and all that lies outside the blocks
+        in_use = sum(a.whole // max(a.layers, 1) for a in arrays)
+    else:
+        in_use = max((a.whole for a in arrays), default=0)
+    # Stage 2 holds the whole gradient of what is in use, and stage 3 its weights as well.
+    buffers = max(how.zero_stage - 1, 0) * in_use * how.itemsize
+    if how.accumulate > 1 or how.schedule:  # a float32 sum, beside the piece's own gradient
+        buffers += 4 * memory.gradients // how.itemsize
+    return replace(memory, buffers=buffers)
+
+
+def gpt_activations(config: GPTConfig, how: Arrangement) -> int:
+    """The bytes of the GPT's activations at their peak, without dropout. This is an estimate."""
+    rows = config.heads * config.context  # a token's attention weights
+    split = (SPLIT_VECTORS * config.width + rows) / how.tensor
+    block = how.itemsize * (UNSPLIT_VECTORS * config.width + split)
+    if how.itemsize < 4:  # the layer norms and the softmax also keep their results in float32
+        block += 4 * (2 * config.width + rows / how.tensor)
+    vector = how.itemsize * config.width
+    kept = -(-config.layers // how.stage) * (vector if how.remat else block)
+    logits = 2 * 4 * config.vocab_size / how.tensor  # with their gradient, in float32
+    # A pipeline stores only a stage's input for each microbatch under way, and recomputes the rest.
+    under_way = {None: 0, "gpipe": how.microbatches, "1f1b": min(how.microbatches, how.stage)}
+    a_token = kept + block + logits + under_way[how.schedule] * vector  # `block` is the one at work
+    return round(how.examples * config.context * a_token)
+
+
+def gpt_memory(config: GPTConfig, how: Arrangement) -> Memory:
+    """All that a step of the GPT holds on its fullest device, if the old state is donated."""
+    memory = weights_memory(gpt_arrays(config, how), how)
+    return replace(memory, activations=gpt_activations(config, how))
+
+
+@functools.cache
+def _gpt_shapes(config: GPTConfig) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape for name, x in named_leaves(param_shapes(config)).items()}

@@ -1,0 +1,237 @@
+"""A step's memory three ways: by formula, from the arrays on the devices, and from the compiler."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ddpkit.costs.footprint import Arrangement, Memory, cut_arrays, gpt_activations, weights_memory
+from ddpkit.errors import UsageError
+from ddpkit.models.gpt import GPTConfig
+from ddpkit.sharding import (
+    DATA_AXIS,
+    STAGE_AXIS,
+    TENSOR_AXIS,
+    Batch,
+    PyTree,
+    batch_size,
+    named_leaves,
+)
+from ddpkit.strategies import Strategy
+from ddpkit.strategies.batches import checked
+from ddpkit.strategies.objective import rematerialized
+
+COUNTER_BYTES = 64  # step counts and the loss scale, which the formulas leave out
+PEAK_MARGIN = 2.0  # the compiler fuses, reuses and copies arrays in ways that no formula follows
+
+
+class Compiled(NamedTuple):
+    """The bytes that the compiler sets aside on each device for one call."""
+
+    arguments: int
+    temporaries: int
+    outputs: int  # only those that do not take the place of a donated argument
+
+    @property
+    def peak(self) -> int:
+        return sum(self)
+
+
+def held_bytes(tree: PyTree) -> int:
+    """The most that any one device holds of these arrays, read from their shards."""
+    held: Counter[Any] = Counter()
+    for name, x in named_leaves(tree).items():
+        if not isinstance(x, jax.Array):
+            raise UsageError(
+                f"{name or 'the array'} is of type {type(x).__name__}, which lives on no device: "
+                "pass JAX arrays, such as strategy.place returns"
+            )
+        for shard in x.addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    return max(held.values(), default=0)
+
+
+def compiled_memory(fn: Any, *args: Any) -> Compiled:
+    """The compiler's memory analysis of `fn(*args)`. This compiles `fn` and does not run it."""
+    staged = fn if hasattr(fn, "lower") else jax.jit(fn)
+    analysis = staged.lower(*args).compile().memory_analysis()
+    if analysis is None:
+        raise UsageError("this device's compiler has no memory analysis: use simulated devices")
+    return Compiled(
+        analysis.argument_size_in_bytes,
+        analysis.temp_size_in_bytes,
+        analysis.output_size_in_bytes - analysis.alias_size_in_bytes,
+    )
+
+
+def saved_arrays(fn: Callable[..., Any], params: PyTree, *args: Any) -> list[Any]:
+    """The shapes of the activations that `fn(params, *args)` keeps for its backward pass."""
+
+    def residuals(params: PyTree, *args: Any) -> list[Any]:
+        return jax.tree.leaves(jax.vjp(lambda params: fn(params, *args), params)[1])
+
+    jaxpr = jax.make_jaxpr(residuals, axis_env=[(DATA_AXIS, 1)])(params, *args).jaxpr
+    given = {id(v) for v in jaxpr.invars[len(jax.tree.leaves(params)) :]}
+    made: set[int] = set()
+    for equation in jaxpr.eqns:  # what comes of the weights alone, such as `w.T`, is no activation
+        if any(id(v) in given or id(v) in made for v in equation.invars):
+            made.update(map(id, equation.outvars))
+    return list({id(v): v.aval for v in jaxpr.outvars if id(v) in made}.values())
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport:
+    """One device's bytes. It is true when its three columns agree, so it can be asserted."""
+
+    formula: Memory
+    parameters: int  # this and the next two are read from the shards
+    optimizer: int
+    rest: int  # the batch, the step count, and the model's own state
+    compiler: Compiled
+    donated: bool
+
+    @property
+    def predicted_peak(self) -> int:
+        """The formula's total, with the batch and any room for the next state."""
+        return self.formula.total + self.rest + self._next_state
+
+    @property
+    def disagreements(self) -> list[str]:
+        held = self.parameters + self.optimizer + self.rest
+        ratio = self.compiler.peak / self.predicted_peak
+        # The compiler may use up each gradient as it is made, and so never hold them all.
+        least = (self.predicted_peak - self.formula.gradients) / PEAK_MARGIN
+        claims = {
+            "the parameters' shards differ from the formula": (
+                self.parameters == self.formula.parameters
+            ),
+            "the optimizer's shards differ from the formula": (
+                abs(self.optimizer - self.formula.optimizer) <= COUNTER_BYTES
+            ),
+            # The compiler leaves out any array of the batch that the step does not read.
+            "the compiler's arguments differ from the shards": (
+                held - self.rest <= self.compiler.arguments <= held
+            ),
+            f"the compiler's peak is {ratio:.2g} times the formula's": (
+                least <= self.compiler.peak <= PEAK_MARGIN * self.predicted_peak
+            ),
+        }
+        return [complaint for complaint, holds in claims.items() if not holds]
+
+    def __bool__(self) -> bool:
+        return not self.disagreements
+
+    def __repr__(self) -> str:
+        formula, compiler = self.formula, self.compiler
+        held = self.parameters + self.optimizer + self.rest
+        working = formula.gradients + formula.activations + formula.buffers
+        rows = {
+            "  parameters": (formula.parameters, self.parameters, None),
+            "  optimizer state": (formula.optimizer, self.optimizer, None),
+            "  batch and the rest": (None, self.rest, None),
+            "given to a step": (self._state + self.rest, held, compiler.arguments),
+            "  gradients": (formula.gradients, None, None),
+            "  activations": (formula.activations, None, None),
+            "  buffers": (formula.buffers, None, None),
+            "made during a step": (working, None, compiler.temporaries),
+            "room for the next state": (self._next_state, None, compiler.outputs),
+            "peak": (self.predicted_peak, None, compiler.peak),
+        }
+        unit, size = unit_for(compiler.peak)
+        lines = [f"{unit + ' on one device':24}{'formula':>10}{'shards':>10}{'compiler':>10}"]
+        for label, values in rows.items():
+            cells = ["" if value is None else f"{value / size:,.2f}" for value in values]
+            if label in ("made during a step", "peak"):  # these vary with the machine
+                cells[2] = f"≈ {cells[2]}"
+            lines.append((f"{label:24}" + "".join(f"{cell:>10}" for cell in cells)).rstrip())
+        agreed = "The state agrees, and the peak is within the formula's margin."
+        return "\n".join(
+            [*lines, f"Differs: {'; '.join(self.disagreements)}." if not self else agreed]
+        )
+
+    @property
+    def _state(self) -> int:
+        return self.formula.parameters + self.formula.optimizer
+
+    @property
+    def _next_state(self) -> int:
+        return 0 if self.donated else self._state
+
+
+def memory(
+    strategy: Strategy,
+    params: PyTree,
+    batch: Batch,
+    model_state: PyTree = None,
+    *,
+    config: GPTConfig | None = None,
+) -> MemoryReport:
+    """What a step of `strategy` holds on one device. This compiles the step and does not run it.
+
+    With a GPT's `config`, activations come from its formula. Otherwise they are counted from the
+    shapes of what JAX keeps for the backward pass.
+    """
+    state, placed = strategy.place(params, model_state), strategy.place_batch(batch)
+    batch, how = checked(batch), arrangement(strategy, params, batch)
+    shapes = {name: np.shape(x) for name, x in named_leaves(params).items()}
+    if config is None:
+        activations = _counted_activations(strategy, params, model_state, batch, how)
+    else:
+        activations = gpt_activations(replace(config, context=batch["inputs"].shape[1]), how)
+    formula = weights_memory(cut_arrays(shapes, strategy.loss_fn, how), how)
+    return MemoryReport(
+        replace(formula, activations=activations),
+        held_bytes(state.params),
+        held_bytes(state.opt_state),
+        held_bytes((placed, replace(state, params=None, opt_state=None))),
+        compiled_memory(strategy.step, state, placed),
+        strategy.options.donate,
+    )
+
+
+def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> Arrangement:
+    """A strategy's settings, as the formulas take them."""
+    whole, axes = strategy.abstract_state(params), strategy.mesh.shape
+    arrays = [x for x in jax.tree.leaves(whole.opt_state) if x.ndim]
+    return Arrangement(
+        strategy.name,
+        data=axes[DATA_AXIS],
+        tensor=axes.get(TENSOR_AXIS, 1),
+        stage=axes.get(STAGE_AXIS, 1),
+        batch_size=batch_size(checked(batch)),
+        accumulate=strategy.options.accumulate,
+        microbatches=strategy.microbatches,
+        schedule=getattr(strategy, "schedule", None),
+        remat=strategy.options.remat or getattr(strategy.loss_fn, "remat", False),
+        precision=strategy.options.precision,
+        moments=total_bytes(arrays) / total_bytes(whole.params),
+    )
+
+
+def total_bytes(tree: PyTree) -> int:
+    """The bytes of whole arrays, or of arrays with these shapes."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def unit_for(count: float) -> tuple[str, float]:
+    """The unit in which `count` bytes read best, and its size."""
+    return ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+
+
+def _counted_activations(
+    strategy: Strategy, params: PyTree, model_state: PyTree, batch: Batch, how: Arrangement
+) -> int:
+    loss_fn = rematerialized(strategy.loss_fn) if how.remat else strategy.loss_fn
+    weights = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(
+            x.shape, x.dtype if strategy.half is None else strategy.half
+        ),
+        params,
+    )
+    piece = jax.tree.map(lambda x: x[: how.examples], batch)
+    state = (model_state,) if strategy.options.has_state else ()
+    return total_bytes(saved_arrays(loss_fn, weights, *state, piece)) // (how.tensor * how.stage)

@@ -1,0 +1,82 @@
+"""A plan in words and a table, for people."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from ddpkit.costs.memory import unit_for
+
+if TYPE_CHECKING:
+    from ddpkit.costs.plan import Choice, Plan
+
+MOST_HYBRIDS = 5
+WIDTH = 96
+
+
+def shortlist(plan: "Plan") -> list["Choice"]:
+    """Every strategy, but only the best few of the meshes for `hybrid`."""
+    left_out = [choice for choice in plan if choice.how.strategy == "hybrid"][MOST_HYBRIDS:]
+    return [choice for choice in plan if choice not in left_out]
+
+
+def describe(plan: "Plan") -> str:
+    """The problem, the table, how it is ranked, and the commands."""
+    problem, shown = plan.problem, shortlist(plan)
+    heading = (
+        f"{problem.params:,} parameters, {problem.optimizer} in {problem.precision} precision, "
+        f"on {problem.devices:,} × {problem.memory_gb:g} GB."
+    )
+    if isinstance(problem.model, int):
+        notes = (
+            "Ranked by traffic, then simplicity. A count says nothing of activations, so leave "
+            "room for them; give the model's shape to have them counted, and to see tensor and "
+            "pipeline layouts. The commands train the default model until you add that shape."
+        )
+    else:
+        model, hardware = problem.model, problem.hardware
+        heading += (
+            f"\nA step is {problem.base.batch_size:,} examples of {model.context:,} tokens, "
+            f"from a vocabulary of {model.vocab_size:,}."
+        )
+        notes = (
+            f"Ranked by modelled time, then simplicity: {hardware.tflops:g} TFLOP/s, "
+            f"{hardware.link:g} GB/s within a machine of {hardware.machine_size} and "
+            f"{hardware.network:g} GB/s between machines. The total adds estimated activations "
+            "and buffers to the state, so leave a margin."
+        )
+    if len(shown) < len(plan):
+        notes += f" {len(plan) - len(shown)} worse meshes for hybrid are in the JSON."
+    return "\n\n".join([heading, _table(shown), textwrap.fill(notes, WIDTH), _advice(plan, shown)])
+
+
+def _table(choices: list["Choice"]) -> str:
+    unit, size = unit_for(max(choice.memory.total for choice in choices))
+    rows = [["", "strategy", f"state {unit}", f"total {unit}", f"sent {unit}", "step ms", "fits"]]
+    for rank, choice in enumerate(choices, 1):
+        counts = choice.memory.state, choice.memory.total, choice.bytes_sent
+        figures = [_figure(count / size) for count in counts]
+        time = _figure(1e3 * (choice.seconds or 0))
+        rows.append([str(rank), choice.label, *figures, time, "yes" if choice.fits else "no"])
+    if choices[0].seconds is None:  # no activations, so no total and no time
+        rows = [[row[i] for i in (0, 1, 2, 4, 6)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{'<' if i == 1 else '>'}{widths[i]}}" for i, cell in enumerate(row))
+        for row in rows
+    )
+
+
+def _advice(plan: "Plan", shown: list["Choice"]) -> str:
+    if plan[0].fits:
+        fitting = [(rank, choice) for rank, choice in enumerate(shown, 1) if choice.fits]
+        return "\n".join(f"{rank}: {choice.command}" for rank, choice in fitting)
+    enough = plan.enough_devices()
+    if enough is None:
+        return (
+            "Nothing fits, and more devices would not help: use devices with more memory, "
+            "a smaller model or a shorter context."
+        )
+    return f"Nothing fits. {enough.problem.devices:,} devices would:\n{enough[0].command}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,145 @@
+"""The planner, through the command that people run."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+
+import ddpkit
+from ddpkit import plots
+from ddpkit.cli import main
+from ddpkit.costs.memory import held_bytes
+from ddpkit.costs.step import Hardware
+from ddpkit.models.gpt import GPTConfig, init_params, preset
+from ddpkit.training import TrainConfig
+from ddpkit.training.runs import make_strategy
+
+MEGATRON = GPTConfig(51200, layers=72, heads=32, width=3072, context=1024, bias=True)
+SMALL = "--layers 3 --heads 2 --width 8 --context 4"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line))
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("n", "table"), [(4, [52.5, 41.3, 30]), (16, [35.6, 21.6, 7.5]), (64, [31.4, 16.6, 1.88])]
+)
+def test_reproduces_the_zero_paper(run, n, table):
+    rows = json.loads(
+        run(f"plan --params 7.5e9 --devices {n} --memory 32 --precision mixed --json")
+    )
+    fits = [row["fits"] for row in rows]
+    assert fits == sorted(fits, reverse=True) == [row["state_gb"] <= 32 for row in rows]
+    rows.sort(key=lambda row: row["strategy"])
+    assert [row["strategy"] for row in rows] == ["ddp", "zero1", "zero2", "zero3"]
+    assert [row["state_gb"] for row in rows] == pytest.approx([120, *table], rel=3e-3)
+    lap = 2 * 7.5 * (n - 1) / n
+    assert [row["traffic_gb"] / lap for row in rows] == pytest.approx([2, 2, 2, 3])
+
+
+def test_finds_the_layout_that_megatron_used():
+    plan = ddpkit.plan(MEGATRON, 512, 32, precision="mixed", batch_size=512)
+    assert plan.problem.params == 8_317_040_640
+    assert plan[0].mesh == {"data": 64, "tensor": 8, "stage": 1}
+    times = [choice.seconds for choice in plan if choice.fits]
+    assert (np.diff(times) > -0.01 * np.array(times[1:])).all()
+    assert "worse meshes" in repr(plan)
+
+
+def test_the_ranking_follows_the_hardware():
+    def best(**speeds):
+        model = preset("gpt2-medium", 50257)
+        return ddpkit.plan(model, 4, 80, batch_size=32, hardware=Hardware(**speeds))[0]
+
+    assert best().label == "ddp"
+    assert best(link=0.5).how.stage > 1
+
+
+def test_spends_time_on_memory_only_when_it_must():
+    roomy, tight = (ddpkit.plan(preset("gpt2", 50257), 1, gb)[0] for gb in (80, 3.5))
+    assert (roomy.label, roomy.options) == ("single", {})
+    assert tight.fits
+    assert tight.options.keys() == {"accumulate", "remat"}
+
+
+@pytest.mark.parametrize("model", [7.5e9, MEGATRON])
+def test_says_how_many_devices_would_do(model):
+    plan = ddpkit.plan(model, 2, 16)
+    needed = plan.as_json()[0]["devices_needed"]
+    assert f"Nothing fits. {needed} devices would" in repr(plan)
+    assert ddpkit.plan(model, needed, 16)[0].fits
+    assert not ddpkit.plan(model, needed - 1, 16)[0].fits
+
+
+def test_says_when_no_number_of_devices_would_do():
+    plan = ddpkit.plan(preset("gpt2", 50257), 1024, 0.001)
+    assert "more devices would not help" in repr(plan)
+    assert plan.as_json()[0]["devices_needed"] is None
+
+
+@pytest.mark.parametrize(("n", "flags"), [(2, "--optimizer sgd"), (6, "--precision mixed")])
+def test_every_command_is_accepted_and_holds_what_was_planned(run, monkeypatch, n, flags):
+    rows = json.loads(run(f"plan {SMALL} --vocab-size 11 --devices {n} {flags} --json"))
+    assert len(rows) > 6
+    model, given = GPTConfig(11, layers=3, heads=2, width=8, context=4), []
+    monkeypatch.setattr("ddpkit.cli.train._train", lambda flags, resume: given.append(flags))
+    for row in rows:
+        run(row["command"].removeprefix("ddpkit"))
+        config = TrainConfig(**given.pop())
+        assert (config.layers, config.heads, config.width, config.context) == (3, 2, 8, 4)
+        strategy = make_strategy(config, model)
+        strategy.place_batch({"inputs": np.zeros((config.batch_size, 4), np.int32)})
+        state = strategy.place(init_params(model))
+        assert len(strategy.devices) == n
+        assert held_bytes(state.params) == round(row["parameters_gb"] * 1e9)
+        assert held_bytes(state.opt_state) == pytest.approx(row["optimizer_gb"] * 1e9, abs=64)
+
+
+def test_the_printed_command_trains_the_planned_model(run, tmp_path):
+    text, out, picture = tmp_path / "my text; $HOME.txt", tmp_path / "run", tmp_path / "plan.png"
+    text.write_text("to be, or not to be\n" * 50)
+    table = run(f"plan {SMALL} --devices 2 --data {shlex.quote(str(text))} --plot {picture}")
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    command = next(line for line in table.splitlines() if line.startswith("1: "))
+    run(f"{command.removeprefix('1: ddpkit')} --steps 1 --out {out}")
+    summary = json.loads((out / "summary.json").read_text())
+    assert table.startswith(f"{summary['params']:,} parameters")
+
+
+def test_the_picture_shows_each_choice():
+    plan = ddpkit.plan(7.5e9, 64, 32, precision="mixed")
+    memory, _ = plots.layouts(plan).figure.axes
+    widths = np.reshape([bar.get_width() for bar in memory.patches], (3, 4))
+    assert widths.sum(0) == pytest.approx([choice.memory.state / 1e9 for choice in plan])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "add --model NAME or --params N"),
+        ("--params 1e9 --model tiny", "--model needs the model's shape"),
+        ("--params 1e9 --link 5", "--link needs the model's shape"),
+        ("--params 7.5", "parameters is 7.5"),
+        ("--params nan", "parameters is nan"),
+        ("--params 1e9 --devices 0", "devices is 0"),
+        ("--params 1e9 --memory -1", "memory is -1"),
+        ("--params 1e9 --batch-size 0", "batch size is 0"),
+        ("--params 1e9 --precision fp8", "use float32, mixed"),
+        ("--params 1e9 --optimizer lion", "use adamw or sgd"),
+        ("--model gpt5", "use tiny, small"),
+        ("--model gpt2 --heads 7", "does not split into 7 heads"),
+        ("--model gpt2 --network 0", "network is 0"),
+    ],
+)
+def test_a_mistake_names_its_cause(run, flags, message):
+    assert message in run(f"plan {flags}", status=2)
