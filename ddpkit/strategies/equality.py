@@ -124,7 +124,8 @@ class _OneDevice:
 
     def losses(self, params: PyTree, batch: Batch) -> tuple[Array, PyTree]:
         options = self.strategy.options
-        state = (self.model_state,) if options.has_state else ()
+        # As JAX arrays: Flax would write its new statistics into a NumPy array.
+        state = jax.tree.map(jnp.asarray, (self.model_state,)) if options.has_state else ()
 
         def call(_: Array) -> Any:
             return self.strategy.loss_fn(params, *state, jax.tree.map(jnp.asarray, batch))
