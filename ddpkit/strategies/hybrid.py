@@ -76,7 +76,7 @@ class Hybrid(DDP):
         model, stages = self._layered(self.loss_fn), self.mesh.shape[STAGE_AXIS]
         cuts = tensor_cuts(model, name, shape, self.mesh.shape[TENSOR_AXIS])
         if self.schedule and name.partition("/")[0] == "blocks":
-            costs = model.layer_costs or [1] * shape[0]
+            costs = [1] * shape[0] if model.layer_costs is None else model.layer_costs
             if len(costs) != shape[0]:
                 raise UsageError(f"{len(costs)} layer_costs for {shape[0]} layers: give one each")
             cuts.append(Cut(0, STAGE_AXIS, partition(costs, stages)))

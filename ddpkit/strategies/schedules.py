@@ -51,14 +51,17 @@ def timetable(schedule: str, stages: int, microbatches: int, backward: bool = Tr
     """The table of a schedule: each stage takes its next action as soon as its input is there."""
     if schedule not in SCHEDULES:
         raise UsageError(f"there is no schedule called {schedule!r}: use {either(SCHEDULES)}")
+    if stages < 1 or microbatches < 1:
+        raise UsageError(f"{stages} stages and {microbatches} microbatches: use 1 or more of each")
     queues = []
     for stage in range(stages):
         ahead = SCHEDULES[schedule](stage, stages, microbatches)
         queue = [(FORWARD, m) for m in range(ahead)]
         for m in range(microbatches):
-            queue += [(BACKWARD, m)] * backward + [(FORWARD, m + ahead)] * (
-                m + ahead < microbatches
-            )
+            if backward:
+                queue.append((BACKWARD, m))
+            if m + ahead < microbatches:
+                queue.append((FORWARD, m + ahead))
         queues.append(queue)
 
     done: set[tuple[int, int, int]] = set()

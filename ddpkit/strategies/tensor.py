@@ -56,6 +56,12 @@ def tensor_cuts(model: LayeredModel, name: str, shape: tuple[int, ...], count: i
     if count == 1 or name not in model.split_axes:
         return []
     axis = model.split_axes[name]
+    stacked = name.partition("/")[0] == "blocks"  # then axis 0 counts the layers
+    if not stacked <= axis < len(shape):
+        raise UsageError(
+            f"split_axes asks to cut axis {axis} of {name} {shape}: name an axis from 0 on, or "
+            'from 1 on under "blocks", where axis 0 is the layer'
+        )
     if shape[axis] % count and name not in model.paddable:
         raise UsageError(
             f"axis {axis} of {name} {shape} does not split over {count} tensor-parallel devices: "
