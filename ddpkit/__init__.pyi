@@ -1,4 +1,5 @@
 from . import actors as actors
+from . import cluster as cluster
 from . import collectives as collectives
 from . import plots as plots
 from .costs.memory import memory as memory

@@ -1,5 +1,6 @@
-"""What differs between the supported versions of JAX."""
+"""What differs between the supported versions of JAX and tokenizers, and JAX's private parts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,3 +12,34 @@ def apply_equation(equation: Any, inputs: Sequence[Any]) -> list[Any]:
     with equation.ctx.manager:
         outputs = equation.primitive.bind(*functions, *inputs, **params)
     return outputs if equation.primitive.multiple_results else [outputs]
+
+
+def detected_coordinator(scheduler: str) -> str | None:
+    """Where JAX would have the processes of "slurm" or "ompi" meet. It has no public way to ask."""
+    from jax._src.clusters import ClusterEnv
+
+    kind = next(kind for kind in ClusterEnv._cluster_types if kind.name == scheduler)
+    if not kind.is_env_present():
+        return None
+    return ClusterEnv.auto_detect_unset_distributed_params(None, 1, 0, [0], scheduler, None)[0]
+
+
+def joined_processes() -> int:
+    """`jax.process_count()` without starting JAX, which would fix the number of CPU devices."""
+    from jax._src.distributed import global_state
+
+    return global_state.num_processes
+
+
+def bind_gloo(address: str) -> None:
+    """Have CPU collectives listen at `address`, not at whatever the machine's name resolves to."""
+    from jaxlib import _jax  # up to 0.12 at least, JAX has no option for this
+
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=address
+    )
+
+
+def usable(tokenizer: Any) -> Any:
+    """A `tokenizers.Tokenizer` that can encode: from 1.0 on, it must be compiled first."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 
+from ddpkit import compat
 from ddpkit.errors import UsageError
 
 Device: TypeAlias = Any  # jax.Device is a C++ class that type checkers cannot see
@@ -38,6 +39,8 @@ def setup(n: int | None = None) -> list[Device]:
 def find_devices(n: int | None = None) -> list[Device]:
     """What `setup` returns, without the announcement."""
     n = _requested(n)
+    if compat.joined_processes() > 1:
+        return _of_all_processes(n)
     prepare(n or DEFAULT_SIMULATED)
     real = accelerators()
     if len(real) >= (n or 2):
@@ -50,6 +53,8 @@ def find_devices(n: int | None = None) -> list[Device]:
 def training_devices(n: int | None = None) -> list[Device]:
     """Devices for a long run: the accelerators, even a single one; simulated only without any."""
     n = _requested(n)
+    if compat.joined_processes() > 1:
+        return _of_all_processes(n)
     # More simulated devices than cores only add work, and 2 or 4 suit every strategy on `tiny`.
     simulated = n or (4 if (os.cpu_count() or 1) >= 4 else 2)
     prepare(simulated)
@@ -105,6 +110,25 @@ def _requested(n: int | None) -> int | None:
     if value is not None and not (value.isdecimal() and int(value) > 0):
         raise UsageError(f"{source} is {value!r}: use a whole number of 1 or more")
     return None if value is None else int(value)
+
+
+def _of_all_processes(n: int | None) -> list[Device]:
+    """Equally many from each process: by default all its accelerators, or one CPU device."""
+    processes = compat.joined_processes()
+    if n and n % processes:
+        raise UsageError(
+            f"{n} device(s) in all do not split over {processes} processes: use a multiple of "
+            f"{processes}, and a strategy other than single"
+        )
+    prepare(n // processes if n else 1)
+    groups = [jax.local_devices(i) for i in range(processes)]
+    most = min(map(len, groups))
+    if n and n > most * processes:
+        raise DeviceCountError(
+            f"{n} devices were asked for, but the {processes} processes have {most} each: ask for "
+            f"at most {most * processes}, or start again with JAX_PLATFORMS=cpu to simulate {n}"
+        )
+    return [device for group in groups for device in group[: n // processes if n else most]]
 
 
 def _simulated(n: int) -> list[Device]:

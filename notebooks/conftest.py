@@ -1,5 +1,6 @@
 """How nbval runs the lessons: each in one kernel, with failures that say what happened."""
 
+import functools
 import time
 from queue import Empty
 
@@ -64,6 +65,25 @@ def pytest_runtest_call(item):
     except KernelDied:
         item.parent.died_in = item.name
         item.raise_cell_error("The kernel died. Anything that it wrote to stderr is shown below.")
+
+
+@functools.cache
+def why_no_gpt2():
+    """Why the published model cannot be had, or None if it can."""
+    from ddpkit.errors import UsageError
+    from ddpkit.models.pretrained import fetch
+
+    try:
+        for file in ("config.json", "tokenizer.json", "model.safetensors"):
+            fetch("distilbert/distilgpt2", file)
+    except UsageError as error:
+        return str(error)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name == "17_finetune_gpt2.ipynb" and (reason := why_no_gpt2()):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def pytest_runtest_setup(item):

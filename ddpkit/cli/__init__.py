@@ -9,7 +9,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ddpkit.cli import bench_collectives, bench_train, export, lab, plan, sample, train
+from ddpkit.cli import (
+    bench_collectives,
+    bench_train,
+    doctor,
+    export,
+    lab,
+    launch,
+    plan,
+    sample,
+    train,
+)
 from ddpkit.errors import UsageError
 
 app = typer.Typer(
@@ -26,6 +36,8 @@ app.command()(lab.lab)
 app.command()(export.export)
 app.command()(train.train)
 app.command()(sample.sample)
+app.command()(launch.launch)
+app.command()(doctor.doctor)
 app.command()(plan.plan)
 app.add_typer(bench, name="bench")
 bench.command()(bench_collectives.collectives)

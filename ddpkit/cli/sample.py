@@ -1,6 +1,7 @@
 """`ddpkit sample`."""
 
 import math
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +10,16 @@ from ddpkit.errors import UsageError
 
 
 def sample(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run.")],
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run's folder, or a published GPT-2.")
+    ],
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
-    tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to add.")] = 300,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Tokens to add.  [default: 300 characters, or 75 of GPT-2's]"
+        ),
+    ] = None,
     temperature: Annotated[
         float, typer.Option(metavar="T", help="0 takes the likeliest token; higher is bolder.")
     ] = 0.8,
@@ -19,11 +27,23 @@ def sample(
 ) -> None:
     """Print a prompt and a trained model's continuation of it."""
     for name, value in (("--tokens", tokens), ("--temperature", temperature), ("--seed", seed)):
-        if not 0 <= value < math.inf:
+        if value is not None and not 0 <= value < math.inf:
             raise UsageError(f"{name} is {value}: use 0 or more")
 
     from ddpkit.devices import prepare
-    from ddpkit.training import load_model
+    from ddpkit.training import load_model, load_pretrained
 
     prepare(1)  # leaves a GPU's memory to a run that may be training on it
-    print(load_model(run).sample(prompt, tokens, temperature, seed))
+    model = load_pretrained(run) if _is_published(run) else load_model(run)
+    print(model.sample(prompt, tokens, temperature, seed))
+
+
+def _is_published(name: str) -> bool:
+    from ddpkit.models.pretrained import is_hub_name
+
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return (path / "config.json").exists() and not (path / "run.json").exists()
+    # A mistyped runs/007 looks like a name on the hub, but is no reason to go online.
+    in_a_folder = "/" in name and (path.parent.is_dir() or path.parent.name == "runs")
+    return is_hub_name(name) and not in_a_folder

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from ddpkit.cli.launch import Coordinator, JoinTimeout, Processes, ProcessId
 from ddpkit.errors import UsageError
 from ddpkit.training.config import LEARNING_RATES, TrainConfig, parse_mesh
+from ddpkit.training.host_memory import keep_freed_memory
 
-SAMPLE_TOKENS = 300
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(TrainConfig)}
 RATES = ", ".join(f"{rate:g} for {name}" for name, rate in LEARNING_RATES.items())
 
@@ -30,6 +31,14 @@ def train(
     model: Annotated[
         str | None, option("tiny, small, gpt2 or gpt2-medium.", "NAME", "model")
     ] = None,
+    init_from: Annotated[
+        str | None,
+        option(
+            "Fine-tune a published GPT-2, such as distilbert/distilgpt2, or one in a folder. "
+            "The default --context is then 128, and the default --lr 0.0001 for adamw.",
+            "NAME",
+        ),
+    ] = None,
     layers: Annotated[int | None, option("Blocks, in place of the model's own number.")] = None,
     heads: Annotated[int | None, option("Attention heads, likewise.")] = None,
     width: Annotated[int | None, option("Numbers in a token's vector, likewise.")] = None,
@@ -42,7 +51,10 @@ def train(
     optimizer: Annotated[
         str | None, option("The optimizer.", "|".join(LEARNING_RATES), "optimizer")
     ] = None,
-    lr: Annotated[float | None, option(f"Peak learning rate.  [default: {RATES}]", "X")] = None,
+    lr: Annotated[
+        float | None,
+        option(f"Peak learning rate.  [default: {RATES}; less if wider than tiny]", "X"),
+    ] = None,
     warmup: Annotated[
         int | None, option("Steps in which the learning rate rises.", "N", "warmup")
     ] = None,
@@ -105,6 +117,10 @@ def train(
         bool,
         typer.Option("--resume", help="Go on with the run in --out, with its stored settings."),
     ] = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+    join_timeout: JoinTimeout = None,
 ) -> None:
     """Train a GPT, and print its validation loss and a sample."""
     given = {name: x for name, x in dict(locals()).items() if name in DEFAULTS and x is not None}
@@ -112,10 +128,16 @@ def train(
         given["mesh"] = parse_mesh(mesh)
     if resume and out is None:
         raise UsageError("--resume needs to know which run: add --out DIR")
-    _train(given, resume)
+
+    keep_freed_memory()
+    from ddpkit import cluster
+
+    with cluster.join(coordinator, processes, process_id, join_timeout):
+        status = _train(given, resume)
+    raise typer.Exit(status)
 
 
-def _train(given: dict[str, Any], resume: bool) -> None:
+def _train(given: dict[str, Any], resume: bool) -> int:
     from ddpkit import training
     from ddpkit.training.processes import is_leader
     from ddpkit.training.run_folder import fresh_folder
@@ -132,7 +154,7 @@ def _train(given: dict[str, Any], resume: bool) -> None:
     except (training.Interrupted, training.Diverged) as stop:
         if is_leader():
             print(stop, file=sys.stderr)
-        raise typer.Exit(stop.exit_status) from None
+        return stop.exit_status
     except UsageError:
         if out.parent == Path("runs"):
             with contextlib.suppress(OSError):
@@ -143,5 +165,6 @@ def _train(given: dict[str, Any], resume: bool) -> None:
         print(f"Validation loss: {summary['val_loss']:.4f}")
         if summary["step_ms"]:
             print(f"A step: {summary['step_ms']:.1f} ms, {summary['tokens_per_s']:,.0f} tokens/s")
-        print(f"\n{result.model.sample(tokens=SAMPLE_TOKENS)}\n")
+        print(f"\n{result.model.sample()}\n")
         print(f"The run is in {out}. For more text: ddpkit sample {shlex.quote(str(out))}")
+    return 0

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from ddpkit.data.byte_pairs import BytePairTokenizer
 from ddpkit.errors import UsageError
 
 
@@ -60,7 +61,10 @@ class CharTokenizer:
 
 
 # Kind to the function that rebuilds a tokenizer from its `to_json()`.
-TOKENIZERS: dict[str, Callable[[str], Tokenizer]] = {"characters": CharTokenizer.from_json}
+TOKENIZERS: dict[str, Callable[[str], Tokenizer]] = {
+    "characters": CharTokenizer.from_json,
+    "byte-pairs": BytePairTokenizer,
+}
 
 
 def load_tokenizer(kind: str, path: Path) -> Tokenizer:

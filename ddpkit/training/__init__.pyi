@@ -1,6 +1,7 @@
 from .config import TrainConfig as TrainConfig
 from .loop import Diverged as Diverged
 from .model import TextModel as TextModel
+from .model import load_pretrained as load_pretrained
 from .run_folder import load_model as load_model
 from .run_folder import read_history as read_history
 from .runs import TrainResult as TrainResult

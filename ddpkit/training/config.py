@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ddpkit.errors import UsageError, divisors, either
+from ddpkit.models.presets import PRESETS
 
-LEARNING_RATES = {"adamw": 1e-3, "sgd": 0.1}  # each optimizer's default
+LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.1}  # each optimizer's default, up to TUNED_WIDTH
+TUNED_WIDTH = 128
+FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}  # larger steps undo what was learned
+FINE_TUNING_CONTEXT = 128  # GPT-2's own 1,024 need tens of GB at the default batch size
 
 # These decide the losses, so a run keeps them from start to end. So does the text itself.
 FIXED = (
-    "model", "layers", "heads", "width", "context", "dropout",
+    "model", "init_from", "layers", "heads", "width", "context", "dropout",
     "batch_size", "optimizer", "lr", "warmup", "seed",
 )  # fmt: skip
 # These belong to one strategy, so a run that changes strategy leaves them behind.
@@ -30,6 +34,7 @@ class TrainConfig:
 
     data: str | Path = "python-docs"
     model: str = "tiny"
+    init_from: str | None = None  # a published GPT-2, in place of `model`
     layers: int | None = None  # these four override the model's own
     heads: int | None = None
     width: int | None = None
@@ -40,7 +45,7 @@ class TrainConfig:
     batch_size: int = 16
     optimizer: str = "adamw"
     lr: float | None = None
-    warmup: int = 100
+    warmup: int = 50
     seed: int = 0
 
     strategy: str = "ddp"
@@ -67,6 +72,7 @@ class TrainConfig:
         for name in ("lr", "bucket_mb"):
             self._require(name, lambda size: 0 < size < math.inf, "a number above 0")
         self._require("dropout", lambda rate: 0 <= rate < 1, "at least 0 and less than 1")
+        self._require("model", lambda name: name in PRESETS, either(PRESETS))
         self._require("optimizer", lambda name: name in LEARNING_RATES, either(LEARNING_RATES))
         if self.batch_size % self.accumulate:
             raise UsageError(
@@ -82,7 +88,11 @@ class TrainConfig:
     @property
     def peak_lr(self) -> float:
         """The learning rate at the end of the warm-up."""
-        return self.lr or LEARNING_RATES[self.optimizer]
+        if self.lr or self.init_from:
+            return self.lr or FINE_TUNING_RATES[self.optimizer]
+        # In a wider layer more weights move at once, so each must move less.
+        width = self.width or PRESETS[self.model]["width"]
+        return LEARNING_RATES[self.optimizer] * min(1, TUNED_WIDTH / width)
 
     def resumed_with(self, changes: Mapping[str, Any]) -> "TrainConfig":
         """A stored run's settings with `changes`, none of which may alter what it computes."""

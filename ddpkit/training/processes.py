@@ -1,10 +1,13 @@
 """What the processes of one run need in order to act as one. With one process, all is trivial."""
 
+import zlib
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from ddpkit.errors import UsageError
 
 
 def is_leader() -> bool:
@@ -22,3 +25,14 @@ def largest(numbers: Sequence[int]) -> list[int]:
 def barrier() -> None:
     """Wait until every process is here."""
     largest([0])
+
+
+def require_same(facts: dict[str, object]) -> None:
+    """Refuse to go on if the processes disagree: they would hang, or train on nonsense."""
+    sums = [zlib.crc32(repr(fact).encode()) // 2 for fact in facts.values()]
+    found = largest([*sums, *(-x for x in sums)])
+    if differing := [name for i, name in enumerate(facts) if found[i] != -found[i + len(facts)]]:
+        raise UsageError(
+            f"the processes differ in {', '.join(differing)}: give all the same flags, the same "
+            "text and an --out on a file system that they share"
+        )

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import jax
 from tqdm import tqdm
 
+from ddpkit.cluster.health import require_contact
 from ddpkit.data.corpus import Corpus
 from ddpkit.data.sources import load_pieces
 from ddpkit.devices import describe, training_devices
@@ -27,7 +28,7 @@ from ddpkit.training.logs import Record
 from ddpkit.training.loop import Loop
 from ddpkit.training.model import TextModel, param_shapes, starting_model
 from ddpkit.training.optimizers import make_optimizer
-from ddpkit.training.processes import barrier, is_leader
+from ddpkit.training.processes import barrier, is_leader, require_same
 from ddpkit.training.run_folder import RunFolder, StoredRun
 from ddpkit.training.signals import Interrupted, StopRequest
 
@@ -85,7 +86,7 @@ def make_strategy(config: TrainConfig, gpt: GPTConfig) -> Strategy:
     if bucket_mb:
         options["bucket_bytes"] = math.ceil(bucket_mb * 2**20)
     return parallelize(
-        gpt_loss(gpt),
+        gpt_loss(gpt, unroll=True),
         make_optimizer(config),
         config.strategy,
         devices=pick_devices(config),
@@ -98,7 +99,7 @@ def make_strategy(config: TrainConfig, gpt: GPTConfig) -> Strategy:
 
 
 def _run(config: TrainConfig, resuming: bool, quiet: bool, on_step: OnStep) -> TrainResult:
-    pick_devices(config)
+    require_contact(pick_devices(config))
     say = _teller(quiet)
     folder = None if config.out is None else RunFolder(config.out)
     earlier = folder if folder and resuming and folder.settings.exists() else None
@@ -113,6 +114,9 @@ def _run(config: TrainConfig, resuming: bool, quiet: bool, on_step: OnStep) -> T
             "start a new run in another --out"
         )
     model, corpus = _model_and_corpus(config, earlier, saved)
+    paths = ("data", "init_from", "out")  # these may be spelled otherwise on another machine
+    settings = {flag(name): x for name, x in vars(config).items() if name not in paths}
+    require_same({**settings, "their text": corpus.sha256, "the checkpoints they see": saved})
     strategy = make_strategy(config, model.config)
     say(_introduction(config, model, corpus, strategy))
 

@@ -1,0 +1,168 @@
+"""Which of how many processes this is, and where they meet: from flags or from a scheduler."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ddpkit import compat
+from ddpkit.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+JOIN_SECONDS = 45.0  # how long the first to arrive waits for the last
+
+
+@dataclass(frozen=True)
+class Job:
+    """One process's place among the processes of a run. Process 0 listens at `coordinator`."""
+
+    processes: int = 1
+    process_id: int = 0
+    coordinator: str = ""
+    local_processes: int = 1  # the same two numbers, counting this machine alone
+    local_id: int = 0
+    timeout: float = JOIN_SECONDS
+
+    def variables(self) -> dict[str, str]:
+        """The environment in which `find_job` finds this job."""
+        return {name: str(getattr(self, field)) for field, name in _LAUNCH.items()}
+
+
+_LAUNCH = {
+    "processes": "DDPKIT_PROCESSES",
+    "process_id": "DDPKIT_PROCESS_ID",
+    "local_processes": "DDPKIT_LOCAL_PROCESSES",
+    "local_id": "DDPKIT_LOCAL_ID",
+    "coordinator": "DDPKIT_COORDINATOR",
+    "timeout": "DDPKIT_JOIN_TIMEOUT",
+}
+_OPEN_MPI = {
+    "processes": "OMPI_COMM_WORLD_SIZE",
+    "process_id": "OMPI_COMM_WORLD_RANK",
+    "local_processes": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "local_id": "OMPI_COMM_WORLD_LOCAL_RANK",
+}
+# Only srun sets the STEP variables. A batch script itself is one process, whatever its --ntasks.
+_SLURM = {
+    "processes": "SLURM_STEP_NUM_TASKS",
+    "process_id": "SLURM_PROCID",
+    "local_id": "SLURM_LOCALID",
+}
+
+
+def find_job(
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    timeout: float | None = None,
+) -> Job:
+    """The arguments, with what they leave out taken from `ddpkit launch`, Open MPI or Slurm."""
+    if processes == 1 and not process_id:
+        return Job()
+    job, scheduler = _from_environment()
+    if job is None:
+        if coordinator is None and processes is None and process_id is None:
+            return Job()
+        if coordinator is None or processes is None or process_id is None:
+            raise UsageError(
+                "--coordinator, --processes and --process-id go together: give all three, or "
+                "start the processes with `ddpkit launch --processes N -- ...`, srun or mpirun"
+            )
+        job = Job()
+    given = {
+        "coordinator": coordinator,
+        "processes": processes,
+        "process_id": process_id,
+        "timeout": timeout,
+    }
+    job = replace(job, **{name: x for name, x in given.items() if x is not None})  # type: ignore[arg-type]
+    if scheduler and job.processes > 1 and not job.coordinator:
+        job = replace(job, coordinator=_scheduler_address(scheduler, job))
+    return checked(job)
+
+
+def checked(job: Job) -> Job:
+    """`job`, or an error that says which of its numbers cannot be."""
+    if job.processes < 1:
+        raise UsageError(f"--processes is {job.processes}: use 1 or more")
+    if not 0 <= job.process_id < job.processes:
+        raise UsageError(f"--process-id is {job.process_id}: use 0 to {job.processes - 1}")
+    if not 0 < job.timeout <= 86_400:
+        raise UsageError(f"--join-timeout is {job.timeout:g}: use seconds above 0, up to a day")
+    if job.processes > 1:
+        split_address(job.coordinator)
+    return job
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of "node1:8476" or "[::1]:8476"."""
+    found = re.fullmatch(
+        r"(?:\[([\da-fA-F:.]+)\]|([\w-]{1,63}(?:\.[\w-]{1,63})*)):(\d{1,5})", address
+    )
+    if not found or not 0 < int(found[3]) < 2**16:
+        raise UsageError(
+            f"--coordinator is {address!r}: use HOST:PORT, with the machine of process 0 and a "
+            "free port, as in node1:8476"
+        )
+    return found[1] or found[2], int(found[3])
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach `host`."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listening_host(host: str) -> str:
+    """Where process 0 listens: at the address given, or for a name at all of the machine's."""
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:  # on Debian a machine's own name means loopback, but only to itself
+        return LOOPBACK if host == "localhost" else "0.0.0.0"
+
+
+def _from_environment() -> tuple[Job | None, str | None]:
+    """The job, and JAX's name for the scheduler. Innermost first: srun may start the others."""
+    if job := _read(_LAUNCH):
+        return job, None
+    if job := _read(_OPEN_MPI):
+        return job, "ompi"
+    if job := _read(_SLURM):
+        return replace(job, local_processes=_slurm_tasks_here()), "slurm"
+    return None, None
+
+
+def _read(names: Mapping[str, str]) -> Job | None:
+    if not (names["processes"] in os.environ and names["process_id"] in os.environ):
+        return None
+    values = {}
+    for field, name in names.items():
+        default = getattr(Job, field)
+        try:
+            values[field] = type(default)(os.environ.get(name, default))
+        except ValueError:
+            raise UsageError(f"{name} is {os.environ[name]!r}: set a number, or unset it") from None
+    return Job(**values)
+
+
+def _slurm_tasks_here() -> int:
+    """Slurm writes "2(x3),1" for two tasks on each of three machines and one on the fourth."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    tasks = [int(count) for count, machines in groups for _ in range(int(machines or 1))]
+    return tasks[int(os.environ.get("SLURM_NODEID", 0))]
+
+
+def _scheduler_address(scheduler: str, job: Job) -> str:
+    address = compat.detected_coordinator(scheduler)
+    if address is None:
+        raise UsageError(
+            f"this is process {job.process_id} of {job.processes}, but JAX cannot tell where "
+            "process 0 is (Open MPI 5 does not say): add --coordinator HOST:PORT"
+        )
+    host, _, port = address.rpartition(":")
+    if job.local_processes == job.processes:
+        host = LOOPBACK
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
