@@ -17,9 +17,8 @@ from jax import Array
 from ddpkit.errors import UsageError, divisors, either
 from ddpkit.models import kernels, ops
 from ddpkit.models.layered import WHOLE, LayeredModel, Split, ends
+from ddpkit.models.presets import PRESETS
 from ddpkit.sharding import Batch, PyTree, leaf_name
-
-INIT_STD = 0.02
 
 Normal: TypeAlias = Callable[[tuple[int, ...], float], Any]  # (shape, deviation) to random numbers
 
@@ -49,14 +48,6 @@ class GPTConfig:
             raise UsageError(f"dropout is {self.dropout}: use at least 0 and less than 1")
 
 
-PRESETS: dict[str, dict[str, int]] = {
-    "tiny": {"layers": 4, "heads": 4, "width": 128, "context": 64},
-    "small": {"layers": 6, "heads": 6, "width": 384, "context": 256},
-    "gpt2": {"layers": 12, "heads": 12, "width": 768, "context": 1024},
-    "gpt2-medium": {"layers": 24, "heads": 16, "width": 1024, "context": 1024},
-}
-
-
 def preset(name: str, vocab_size: int, dropout: float = 0.0) -> GPTConfig:
     """The configuration of a named model. The GPT-2 sizes have biases, as published."""
     if name not in PRESETS:
@@ -77,8 +68,8 @@ class Linear(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, shape: tuple[int, ...], bias: bool) -> None:
-        self.scale = nnx.Param(np.ones(shape, np.float32))
+    def __init__(self, shape: tuple[int, ...], bias: bool, scale: float = 1.0) -> None:
+        self.scale = nnx.Param(np.full(shape, scale, np.float32))
         self.bias = nnx.Param(np.zeros(shape, np.float32)) if bias else None
 
     def __call__(self, x: Array) -> Array:
@@ -127,13 +118,15 @@ class Block(nnx.Module):
     def __init__(self, config: GPTConfig, normal: Normal) -> None:
         self.config = config
         layers, width, bias = config.layers, config.width, config.bias
-        residual_std = INIT_STD / (2 * layers) ** 0.5  # so that their sum does not grow
+        std = width**-0.5  # so that a product's outputs are as large as its inputs
+        residual_std = std / (2 * layers) ** 0.5  # so that their sum does not grow
         self.attention_norm = LayerNorm((layers, width), bias)
         # Columns go head by head, as query, key, value, so that a run of columns is whole heads.
-        self.qkv = Linear((layers, width, 3 * width), INIT_STD, bias, normal)
+        # They start smaller, so that attention starts out spread over the context.
+        self.qkv = Linear((layers, width, 3 * width), std / 2, bias, normal)
         self.project = Linear((layers, width, width), residual_std, bias, normal)
         self.mlp_norm = LayerNorm((layers, width), bias)
-        self.up = Linear((layers, width, 4 * width), INIT_STD, bias, normal)
+        self.up = Linear((layers, width, 4 * width), std, bias, normal)
         self.down = Linear((layers, 4 * width, width), residual_std, bias, normal)
 
     def __call__(self, h: Array, batch: Batch, layer: Array, split: Split) -> Array:
@@ -155,10 +148,11 @@ class GPT(nnx.Module):
 
     def __init__(self, config: GPTConfig, normal: Normal) -> None:
         self.config = config
-        self.tokens = nnx.Param(normal((config.vocab_size, config.width), INIT_STD))
-        self.positions = nnx.Param(normal((config.context, config.width), INIT_STD))
+        self.tokens = nnx.Param(normal((config.vocab_size, config.width), config.width**-0.5))
+        self.positions = nnx.Param(normal((config.context, config.width), config.width**-0.5))
         self.blocks = Block(config, normal)
-        self.final_norm = LayerNorm((config.width,), config.bias)
+        # Small at first, so that an untrained model finds all tokens about equally likely.
+        self.final_norm = LayerNorm((config.width,), config.bias, scale=0.25)
 
     def embed(self, batch: Batch, split: Split) -> Array:
         examples, length = batch["inputs"].shape

@@ -1,20 +1,25 @@
-"""The optimizer and its learning-rate schedule: the recipe of Andrej Karpathy's nanoGPT."""
+"""The optimizer and its learning-rate schedule, tuned from nanoGPT's (see docs/speed.md)."""
 
+from typing import Any
+
+import jax.numpy as jnp
 import optax
 
 from ddpkit.models.gpt import is_matrix
 from ddpkit.training.config import TrainConfig
 
+DECAY_SHARE = 0.7  # of the run
+
 
 def make_schedule(config: TrainConfig) -> optax.Schedule:
-    """Rise to the peak over the warm-up, then fall along a cosine to a tenth of it."""
-    return optax.warmup_cosine_decay_schedule(
-        init_value=config.peak_lr / (config.warmup + 1),
-        peak_value=config.peak_lr,
-        warmup_steps=config.warmup,
-        decay_steps=max(config.steps, config.warmup + 1),
-        end_value=config.peak_lr / 10,
-    )
+    """Rise to the peak over the warm-up, hold it, then fall in a line to zero."""
+    decay_steps = max(1, min(DECAY_SHARE * config.steps, config.steps - config.warmup))
+
+    def rate(done: Any) -> Any:
+        rise, fall = (done + 1) / max(config.warmup, 1), (config.steps - done) / decay_steps
+        return config.peak_lr * jnp.clip(jnp.minimum(rise, fall), 0, 1)
+
+    return rate
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
@@ -24,5 +29,5 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         return optax.sgd(schedule)  # no clipping, which would hide a wrongly scaled gradient
     return optax.chain(
         optax.clip_by_global_norm(1.0),
-        optax.adamw(schedule, b1=0.9, b2=0.99, weight_decay=0.1, mask=is_matrix),
+        optax.adamw(schedule, b1=0.8, b2=0.99, weight_decay=0.1, mask=is_matrix, nesterov=True),
     )

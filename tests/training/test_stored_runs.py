@@ -9,7 +9,7 @@ from ddpkit import training
 from ddpkit.training.checkpoints import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored_runs"
-GREEDY = {1: "many devices, one anevices, one an"}
+GREEDY = {1: "many devices, one answer.\nmany dev"}
 each_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
