@@ -1,13 +1,12 @@
 """`ddpkit bench collectives`."""
 
-import json
 import re
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ddpkit.cli.reports import publish
 from ddpkit.errors import UsageError
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -39,12 +38,7 @@ def collectives(
     from ddpkit.devices import find_devices
 
     result = time_collectives(find_devices(devices), byte_counts, names, repeats)
-    text = json.dumps(result.as_json(), indent=2)
-    print(text if as_json else result)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "collectives.json").write_text(text + "\n", encoding="utf-8")
-    plots.collective_times(result).save(out / "collectives.png")
-    print(f"Wrote collectives.json and collectives.png in {out}", file=sys.stderr)
+    publish("collectives", result, plots.collective_times(result), out, as_json)
 
 
 def _parse_size(text: str) -> int:

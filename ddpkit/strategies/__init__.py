@@ -35,6 +35,13 @@ STRATEGIES: dict[str, type[Strategy]] = {
 }
 
 
+def find_strategy(name: str) -> type[Strategy]:
+    """The class of a strategy, or an error that lists the names."""
+    if name not in STRATEGIES:
+        raise UsageError(f"there is no strategy called {name!r}: use {either(STRATEGIES)}")
+    return STRATEGIES[name]
+
+
 def parallelize(
     loss_fn: LossFn,
     optimizer: optax.GradientTransformation,
@@ -47,17 +54,16 @@ def parallelize(
     `loss_fn` returns one loss for each example or token, and knows nothing of devices. `devices`
     defaults to those of `setup()`. The further options are the fields of `Options`.
     """
-    if name not in STRATEGIES:
-        raise UsageError(f"there is no strategy called {name!r}: use {either(STRATEGIES)}")
+    chosen = find_strategy(name)
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     for option, value in options.items():
         if option not in defaults:
             raise UsageError(f"there is no option called {option!r}: use {either(defaults)}")
-        if value != defaults[option] and option not in STRATEGIES[name].supports:
+        if value != defaults[option] and option not in chosen.supports:
             others = [other for other, kind in STRATEGIES.items() if option in kind.supports]
             raise UsageError(
                 f"the strategy {name} has no use for {option}={value!r}: "
                 f"leave it out, or use the strategy {either(others)}"
             )
     devices = find_devices() if devices is None else devices
-    return STRATEGIES[name](loss_fn, optimizer, devices, Options(**options))
+    return chosen(loss_fn, optimizer, devices, Options(**options))

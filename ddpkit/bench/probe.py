@@ -1,0 +1,94 @@
+"""What runs inside a benchmark's process: it takes settings as JSON, and prints JSON."""
+
+import contextlib
+import json
+import os
+import resource
+import sys
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from ddpkit import training
+from ddpkit.data.sources import load_pieces
+from ddpkit.devices import accelerators, training_devices
+from ddpkit.errors import UsageError
+from ddpkit.models.gpt import GPTConfig
+from ddpkit.training.host_memory import keep_freed_memory
+from ddpkit.training.model import starting_model
+from ddpkit.training.runs import pick_devices
+
+
+def flops_per_token(gpt: GPTConfig) -> int:
+    """The arithmetic of a step's matrix products: 2 going forward, and twice that going back."""
+    weights = (12 * gpt.layers * gpt.width + gpt.vocab_size) * gpt.width
+    attention = 2 * gpt.layers * gpt.context * gpt.width
+    return 6 * (weights + attention)
+
+
+def machine() -> dict[str, Any]:
+    """The best rate of a large float32 matrix product on one accelerator, or on the whole CPU."""
+    device, real = training_devices(1)[0], accelerators()
+    size = 8192 if real else 2048
+    x, product = jax.device_put(np.ones((size, size), np.float32), device), jax.jit(jax.numpy.dot)
+    clock = []
+    for _ in range(12):
+        product(x, x).block_until_ready()
+        clock.append(time.perf_counter())
+    return {
+        "hardware": device.device_kind if real else f"a CPU with {os.cpu_count()} cores",
+        "accelerators": len(real),
+        "flops_per_s": 2 * size**3 / np.diff(clock).min(),
+    }
+
+
+def train(count: int | None = None, **settings: Any) -> dict[str, Any]:
+    """The real training loop, with the time of each step. With `count`, only that many steps."""
+    clock, peaks = [], []
+
+    def on_step(_: Any) -> None:
+        clock.append(time.time())
+        peaks.append(_peak_bytes())
+        if len(clock) == count:
+            raise _Enough
+
+    config = training.TrainConfig(**{"steps": max(count or 0, 10_000), **settings})
+    result = {}
+    with contextlib.suppress(_Enough):
+        result = {"val_loss": training.train(config, on_step=on_step).summary["val_loss"]}
+    finished, gpt = time.time(), _shape(config)
+    tokens = config.batch_size * gpt.context
+    return result | {
+        "clock": clock if count else [*clock, finished],
+        "peaks": peaks,
+        "peak_bytes": peaks[-1],
+        "devices": len(pick_devices(config)),
+        "tokens": tokens,
+        "flops": tokens * flops_per_token(gpt),
+    }
+
+
+class _Enough(Exception):
+    """Leaves the loop before it validates the whole text."""
+
+
+def _shape(config: training.TrainConfig) -> GPTConfig:
+    return starting_model(config, load_pieces(config.data)).config
+
+
+def _peak_bytes() -> int:
+    if real := accelerators():
+        return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in real)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+if __name__ == "__main__":
+    keep_freed_memory()  # as `ddpkit train` does
+    request = json.loads(sys.argv[1])
+    try:
+        print(json.dumps(machine() if request.pop("task") == "machine" else train(**request)))
+    except UsageError as error:
+        print(json.dumps({"refused": str(error)}))

@@ -1,0 +1,139 @@
+"""Time training. Each run gets a process of its own, so that start-up and memory are its alone."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ddpkit.errors import UsageError
+
+WARM_UP_STEPS = 3
+SIMULATED_NOTE = (
+    "Simulated devices share the same cores, so more of them add no computing power. A gain over "
+    "one device only means that the cores were kept busier."
+)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One way to train: medians over its runs, and the range of their speeds."""
+
+    name: str
+    devices: int
+    tokens_per_s: float
+    slowest: float
+    fastest: float
+    step_ms: float
+    first_step_s: float  # from starting the process, so with imports and compilation
+    peak_mb: float  # of the fullest accelerator, or else of the process
+    matmul_share: float
+
+    @classmethod
+    def of(cls, name: str, runs: Sequence[Mapping[str, Any]], flops_per_s: float) -> "Speed":
+        """From the results of `run_alone`, and the best rate of all their devices together."""
+        seconds = [np.median(np.diff(run["clock"][WARM_UP_STEPS:])).item() for run in runs]
+        step, tokens = statistics.median(seconds), runs[0]["tokens"]
+        return cls(
+            name,
+            runs[0]["devices"],
+            tokens / step,
+            tokens / max(seconds),
+            tokens / min(seconds),
+            1e3 * step,
+            statistics.median(run["clock"][0] for run in runs),
+            statistics.median(run["peak_bytes"] for run in runs) / 1e6,
+            runs[0]["flops"] / step / flops_per_s,
+        )
+
+
+def table(speeds: Sequence[Speed]) -> str:
+    """The speeds for people to read."""
+    row = "{:16} {:>7} {:>9} {:>19} {:>8} {:>13} {:>8} {:>13}".format
+    names = "devices", "tokens/s", "range", "step ms", "first step s", "peak MB", "matmul share"
+    lines = [row("", *names)]
+    for s in speeds:
+        rates = f"{s.tokens_per_s:,.0f}", f"{s.slowest:,.0f} - {s.fastest:,.0f}"
+        rest = f"{s.step_ms:.1f}", f"{s.first_step_s:.1f}", f"{s.peak_mb:,.0f}"
+        lines.append(row(s.name, s.devices, *rates, *rest, f"{s.matmul_share:.0%}"))
+    return "\n".join(lines)
+
+
+def run_alone(command: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON that Python prints for `command`, with its "clock" counted from the start."""
+    started = time.time()
+    done = subprocess.run(
+        [sys.executable, *command, json.dumps(settings)], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"a benchmark run ended with status {done.returncode}:\n{done.stderr}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    if "refused" in result:
+        raise UsageError(result["refused"])
+    return result | {"clock": [moment - started for moment in result.get("clock", ())]}
+
+
+def probe(**settings: Any) -> dict[str, Any]:
+    """Run `ddpkit.bench.probe` with these settings."""
+    return run_alone(["-m", "ddpkit.bench.probe"], settings)
+
+
+@dataclass(frozen=True, repr=False)
+class Scaling:
+    """Speeds by strategy and device count, and what they were taken on."""
+
+    hardware: str
+    simulated: bool
+    matmul_gflops: float  # of one accelerator, or of the whole CPU
+    speeds: tuple[Speed, ...]
+    skipped: tuple[str, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"note": SIMULATED_NOTE if self.simulated else None}
+
+    def __repr__(self) -> str:
+        title = (
+            f"Training on {self.hardware}; matrix products reach {self.matmul_gflops:,.0f} GFLOP/s."
+        )
+        return "\n".join(
+            [title, table(self.speeds), *self.skipped, *[SIMULATED_NOTE] * self.simulated]
+        )
+
+
+def time_training(
+    strategies: Sequence[str],
+    counts: Sequence[int] | None,
+    steps: int,
+    repeats: int,
+    announce: Callable[[str, int], None],
+    **config: Any,
+) -> Scaling:
+    """Time `steps` steps for each strategy and device count. `config` is for `TrainConfig`."""
+    if steps < 1 or repeats < 1:
+        raise UsageError(f"{steps} steps and {repeats} repeats: use 1 or more of each")
+    machine = probe(task="machine")
+    real, rate = machine["accelerators"], machine["flops_per_s"]
+    counts = counts or [n for n in (1, 2, 4, 8) if n <= (real or 8)]
+    wanted = [(name, n) for name in strategies for n in ([1] if name == "single" else counts)]
+    runs: dict[tuple[str, int], list[dict[str, Any]]] = {case: [] for case in wanted}
+    skipped = []
+    for _ in range(repeats):  # in turns, so that a busy moment on the machine hits them all alike
+        for name, n in list(runs):
+            settings = {**config, "strategy": name, "devices": n}
+            announce(name, n)
+            try:
+                runs[name, n].append(
+                    probe(task="train", count=WARM_UP_STEPS + steps + 1, **settings)
+                )
+            except UsageError as error:
+                skipped.append(f"Skipped {name} on {n}: {error}")
+                del runs[name, n]
+    if not runs:
+        raise UsageError(f"nothing could be timed. {skipped[0]}")
+    speeds = (Speed.of(name, its, rate * (n if real else 1)) for (name, n), its in runs.items())
+    return Scaling(machine["hardware"], not real, rate / 1e9, (*speeds,), (*skipped,))
