@@ -1,0 +1,93 @@
+"""Checkers for lesson 9: silent bugs. Each answer runs on every device."""
+
+import jax
+import numpy as np
+
+from ddpkit.course.grading import Answer, Wrong, expect
+from ddpkit.devices import find_devices
+from ddpkit.sharding import DATA_AXIS, PyTree
+
+EXAMPLES = 8  # on each device
+
+
+def exercise_1(answer: Answer) -> None:
+    run, weight = jax.pmap(answer, DATA_AXIS, devices=find_devices()), _weights()
+    n = len(weight)
+    correct = np.tile(np.float32([1, 0, 0, 1, 0, 1, 1, 1]), (n, 1))
+    hits = (correct * weight).sum(axis=1)
+    own = hits / weight.sum(axis=1)
+    mistakes = {
+        "Each device reports its own accuracy: they have to talk.": own,
+        "That is the mean of the devices' means: divide last.": np.full(n, own.mean()),
+        "Padding counts like real examples: use the weights.": np.full(n, correct.mean()),
+        "Padding is counted among the hits: multiply by the weights.": np.full(
+            n, correct.sum() / weight.sum()
+        ),
+    }
+    want = np.full(n, hits.sum() / weight.sum())
+    expect(run(correct, weight), want, "The accuracy", mistakes=mistakes)
+    if n > 1:
+        weight[-1] = 0
+        want = np.full(n, hits[:-1].sum() / weight.sum())
+        expect(run(correct, weight), want, "With only padding on a device, the accuracy")
+
+
+def exercise_2(answer: Answer) -> None:
+    devices = find_devices()
+    n = len(devices)
+
+    def on_device(step: jax.Array) -> jax.Array:
+        return jax.random.key_data(answer(jax.random.key(3), step, EXAMPLES))
+
+    def right(i: jax.Array) -> jax.Array:
+        return jax.random.key_data(jax.random.fold_in(jax.random.fold_in(jax.random.key(3), 5), i))
+
+    run = jax.pmap(on_device, DATA_AXIS, devices=devices)
+    got, later = (np.asarray(run(np.full(n, step))) for step in (5, 6))
+    want = np.asarray(jax.jit(jax.vmap(right))(np.arange(n * EXAMPLES))).reshape(n, EXAMPLES, -1)
+    if got.shape != want.shape:
+        raise Wrong(f"A device's keys have shape {got.shape[1:-1]}, where ({EXAMPLES},) is needed.")
+    if n > 1 and (got == got[0]).all():
+        raise Wrong("Every device makes the same keys: number the examples of the whole batch.")
+    if (got == later).all():
+        raise Wrong("Every step gets the same keys: fold in the step.")
+    if (got != want).any():
+        i = (got != want).any(axis=-1).argmax()
+        raise Wrong(
+            f"Example {i % EXAMPLES} of device {i // EXAMPLES} does not get "
+            f"fold_in(fold_in(key, step), {i})."
+        )
+
+
+def exercise_3(answer: Answer) -> None:
+    run, weight = jax.pmap(answer, DATA_AXIS, devices=find_devices()), _weights()
+    n = len(weight)
+    h = np.random.default_rng(0).standard_normal((n, EXAMPLES, 3), np.float32)
+    h += np.linspace(0, 2, n, dtype=np.float32)[:, None, None]
+
+    def of(values: np.ndarray) -> PyTree:
+        values = values.astype(np.float64)
+        return np.tile(values.mean(axis=0), (n, 1)), np.tile(values.var(axis=0), (n, 1))
+
+    want = of(h[weight > 0])
+    own_spread = sum(w.sum() * x[w > 0].var(axis=0) for x, w in zip(h, weight, strict=True))
+    mistakes = {
+        "Padding counts like real examples: use the weights.": of(np.concatenate(h)),
+        "The variance is taken around each device's own mean, and misses how the devices differ.": (
+            want[0],
+            np.tile(own_spread / weight.sum(), (n, 1)),
+        ),
+    }
+    expect(run(h, weight), want, "The pair (mean, variance)", mistakes=mistakes)
+    if n > 1:
+        weight[-1] = 0
+        expect(run(h, weight), of(h[weight > 0]), "With only padding on a device, the pair")
+    variance = run(h + 1000, weight)[1]
+    if not np.allclose(variance, of(h[weight > 0])[1], rtol=1e-3):
+        raise Wrong("Near 1,000 the variance loses its digits: subtract the mean before squaring.")
+
+
+def _weights() -> np.ndarray:
+    """Ones for 7, 1, 8, 3, ... real examples on the devices, and zeros for the padding."""
+    counts = np.resize([7, 1, 8, 3], len(find_devices()))
+    return (np.arange(EXAMPLES) < counts[:, None]).astype(np.float32)
