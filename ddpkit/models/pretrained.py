@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,11 @@ def fetch(name: str, file: str) -> Path:
                 "tokenizer.json, as transformers' save_pretrained writes them"
             )
         return folder / file
-    hub = import_extra("huggingface_hub", "gpt2")
+    with warnings.catch_warnings():  # in a notebook, its progress bar asks for ipywidgets
+        warnings.filterwarnings("ignore", "IProgress not found")
+        download = import_extra("huggingface_hub", "gpt2").hf_hub_download
     try:
-        return Path(hub.hf_hub_download(SHORT_NAMES.get(name, name), file))
+        return Path(download(SHORT_NAMES.get(name, name), file))
     except Exception as error:  # the kinds depend on the version, and on its HTTP library
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise Unavailable(

@@ -1,0 +1,71 @@
+"""Checkers for lesson 17: fine-tuning. They use small made-up weights, and no network."""
+
+import jax
+import numpy as np
+import optax
+
+from ddpkit.course.grading import Answer, Wrong, expect
+from ddpkit.devices import find_devices
+from ddpkit.sharding import Batch, PyTree
+from ddpkit.strategies import parallelize
+
+
+def exercise_1(answer: Answer) -> None:
+    rng = np.random.default_rng(0)
+    parts = {part: rng.standard_normal((12, 2, 3)) for part in ("ln_1.weight", "mlp.c_fc.weight")}
+    published = {f"h.{i}.{part}": x[i] for part, x in parts.items() for i in rng.permutation(12)}
+    for part, want in parts.items():
+        mistakes = {
+            "The layers are in alphabetical order, in which h.10 comes before h.2.": want[
+                sorted(range(12), key=str)
+            ],
+            "The layers are joined end to end: they need a new axis.": np.concatenate(list(want)),
+        }
+        expect(answer(published, part, 12), want, "The stack", mistakes=mistakes)
+
+
+def exercise_2(answer: Answer) -> None:
+    for heads, features, before in ((4, 2, (5,)), (2, 5, ()), (4, 2, (2, 5))):
+        qkv = np.random.default_rng(heads).standard_normal((*before, 3 * heads * features))
+        order = [
+            (kind * heads + head) * features + feature
+            for head in range(heads)
+            for kind in range(3)
+            for feature in range(features)
+        ]
+        mistakes = {
+            "No column has moved: a reshape alone keeps the order.": qkv,
+            "That is the way back: the columns arrive as (3, heads, features).": qkv[
+                ..., np.argsort(order)
+            ],
+        }
+        expect(answer(qkv, heads), qkv[..., order], mistakes=mistakes)
+
+
+def exercise_3(answer: Answer) -> None:
+    def loss_fn(params: PyTree, batch: Batch) -> jax.Array:
+        h = batch["x"] @ params["tokens"] + params["positions"]
+        return (h @ params["blocks"]["up"] * params["final_norm"]).sum(1) ** 2
+
+    def normal(*shape: int) -> np.ndarray:
+        return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+    frozen = {"tokens": normal(32, 8), "positions": normal(8)}
+    free = {"blocks": {"up": normal(8, 4)}, "final_norm": normal(4)}
+    batch, adamw = {"x": normal(16, 32)}, optax.adamw(0.1, weight_decay=0.5)
+    strategy = parallelize(loss_fn, answer(adamw), "zero3", devices=find_devices()[:2])
+    state, _ = strategy.step(strategy.place(frozen | free), strategy.place_batch(batch))
+    whole = strategy.gather_state(state)
+    for name, start in frozen.items():
+        if not np.array_equal(whole.params[name], start):
+            raise Wrong(f'"{name}" has changed: does its gradient or weight decay still reach it?')
+    if any(x.shape in ((32, 8), (8,)) for x in jax.tree.leaves(whole.opt_state)):
+        raise Wrong("The tables stay put, but the optimizer still keeps state for them.")
+
+    @jax.jit
+    def plain_step(free: PyTree) -> PyTree:
+        gradient = jax.grad(lambda free: loss_fn(frozen | free, batch).mean())(free)
+        return optax.apply_updates(free, adamw.update(gradient, adamw.init(free), free)[0])
+
+    got, mistakes = {name: whole.params[name] for name in free}, {"Nothing trains at all.": free}
+    expect(got, plain_step(free), "After one step, a parameter", mistakes=mistakes)

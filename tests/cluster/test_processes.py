@@ -1,0 +1,235 @@
+"""Real processes on loopback: they equal one device, and fail promptly and by name."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from ddpkit.cluster.launcher import free_address
+from ddpkit.training import TrainConfig, read_history, train
+
+pytestmark = pytest.mark.system
+
+SETTINGS = {"layers": 1, "heads": 2, "width": 8, "context": 8, "batch_size": 6, "steps": 30}
+SETTINGS |= {"optimizer": "sgd", "warmup": 2, "dropout": 0.1}  # SGD shows a wrong scale
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+TEXT = "the quick brown fox jumps over a lazy dog\n" * 9
+DDPKIT = [sys.executable, "-m", "ddpkit"]
+LAUNCH = [*DDPKIT, "launch", "--processes", "2", "--join-timeout", "200", "--"]
+PATIENCE = 300  # seconds; only a hang takes this long
+SCRIPT = """
+import os, pathlib, signal, sys, time
+from ddpkit import cluster
+from ddpkit.cluster import watch
+watch.SILENT_SECONDS = {silence}
+with cluster.join() as job:
+    pathlib.Path(f"joined{{job.process_id}}").touch()
+    if job.process_id == {culprit}:
+        while len(list(pathlib.Path().glob("joined*"))) < job.processes:
+            time.sleep(0.01)
+        {deed}
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+    (tmp_path / "text.txt").write_text(TEXT)
+
+    def start(*command, env=None, **options):
+        quick = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+        options = {
+            "cwd": tmp_path,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        } | options
+        env = os.environ | quick | (env or {})
+        started.append(subprocess.Popen(command, env=env, encoding="utf-8", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    text = tmp_path_factory.mktemp("one") / "text.txt"
+    text.write_text(TEXT)
+    return train(TrainConfig(data=text, strategy="single", **SETTINGS))
+
+
+def finish(process, status=0, limit=PATIENCE):
+    output, _ = process.communicate(timeout=limit)  # returns once no worker holds the pipe either
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def workers_of(launcher):
+    found = psutil.Process(launcher.pid).children()
+    return sorted(found, key=lambda worker: worker.environ()["DDPKIT_PROCESS_ID"])
+
+
+def alive(worker):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return worker.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_equal(out, one_device, devices):
+    history, summary = read_history(out), json.loads((out / "summary.json").read_text())
+    assert [record["step"] for record in history] == list(range(1, SETTINGS["steps"] + 1))
+    for name in ("loss", "grad_norm"):
+        wanted = [record[name] for record in one_device.history]
+        np.testing.assert_allclose([record[name] for record in history], wanted, rtol=1e-4)
+    assert summary["val_loss"] == pytest.approx(one_device.summary["val_loss"], rel=1e-5)
+    assert (summary["processes"], summary["devices"]) == (2, devices)
+
+
+def script(tmp_path, culprit=-1, deed="pass", silence=40):
+    (tmp_path / "job.py").write_text(SCRIPT.format(culprit=culprit, deed=deed, silence=silence))
+    return "job.py"
+
+
+def test_zero3_equals_one_device_and_bypasses_a_proxy(start, tmp_path, one_device):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # it never answers
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), address)
+        flags = ["--data=text.txt", "--devices=4", "--strategy=zero3", "--out=run"]
+        output = finish(start(*LAUNCH, "train", *FLAGS, *flags, env=env | {"no_proxy": ""}))
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+    assert output.count("Validation loss") == 1
+    assert_equal(tmp_path / "run", one_device, devices=4)
+
+
+def test_ddp_equals_one_device_through_a_killed_worker(start, tmp_path, one_device):
+    flags = ["--data=text.txt", "--devices=4", "--out=run", "--checkpoint-every=5"]
+    launcher = start(*LAUNCH, "train", *FLAGS, *flags)
+    wait_for((tmp_path / "run/checkpoints/10").exists, launcher)
+    workers = workers_of(launcher)
+    workers[1].suspend()
+    sockets = [x for worker in workers for x in worker.net_connections("tcp")]
+    workers[1].kill()
+    output = finish(launcher, 128 + signal.SIGKILL, limit=60)
+    assert "worker 1 was killed by SIGKILL" in output
+    assert "Traceback" not in output
+    assert not any(map(alive, workers))
+    assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
+
+    assert "Resuming from" in finish(start(*LAUNCH, "train", "--resume", "--out=run"))
+    assert_equal(tmp_path / "run", one_device, devices=4)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
+def test_mpirun_equals_one_device(start, one_device):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text.txt").write_text(TEXT)
+        ddpkit, env = DDPKIT, {"HOME": folder}
+        options = {"cwd": folder, "env": env}
+        if os.geteuid() == 0:  # as in a container; mpirun wants an ordinary user
+            shutil.chown(folder, "nobody")
+            options["user"] = "nobody"
+            # Our own interpreter may lie in root's home, so take the system's, with our packages.
+            python = shutil.which(f"python3.{sys.version_info.minor}", path=os.defpath)
+            ddpkit = [python or sys.executable, "-m", "ddpkit"]
+            env["PYTHONPATH"] = f"{Path(__file__).parents[2]}:{sysconfig.get_path('purelib')}"
+            try:
+                finish(start(*ddpkit, "--version", **options))
+            except (PermissionError, AssertionError):
+                pytest.skip("mpirun does not run as root, and no other user can run this Python")
+        mpirun = ["mpirun", "-n", "2", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+        if "(Open MPI) 4" not in finish(start("mpirun", "--version", **options)):
+            pytest.skip("JAX detects only Open MPI 4")
+        flags = ["--data=text.txt", "--out=run", "--join-timeout=200"]
+        finish(start(*mpirun, *ddpkit, "train", *FLAGS, *flags, **options))
+        assert_equal(Path(folder, "run"), one_device, devices=2)
+
+
+def test_sigterm_to_the_launcher_saves_and_stops(start, tmp_path):
+    launcher = start(*LAUNCH, "train", *FLAGS, "--steps=1000000", "--data=text.txt", "--out=run")
+    metrics = tmp_path / "run/metrics.jsonl"
+    wait_for(lambda: metrics.exists() and metrics.stat().st_size, launcher)
+    launcher.terminate()
+    output, step = finish(launcher, 128 + signal.SIGTERM), len(read_history(tmp_path / "run"))
+    assert f"after step {step}, which is saved" in output
+    assert (tmp_path / f"run/checkpoints/{step}").is_dir()
+
+
+def test_two_launchers_meet_and_refuse_different_flags(start):
+    meet = [*LAUNCH[:-1], "--machines=2", f"--coordinator={free_address()}"]
+    command = ["--", "train", *FLAGS, "--data=text.txt", "--out=run"]
+    for launcher in [start(*meet, f"--machine={i}", *command, f"--seed={i}") for i in (0, 1)]:
+        assert "the processes differ in --seed:" in finish(launcher, 2)
+
+
+@pytest.mark.parametrize("present", [0, 1])
+def test_a_worker_that_never_arrives_is_named(start, present):
+    flags = [f"--coordinator={free_address()}", "--processes=2", f"--process-id={present}"]
+    output = finish(start(*DDPKIT, "train", *flags, "--join-timeout=1"), 3)
+    assert output.startswith(f"Error: worker {1 - present} did not arrive")
+
+
+@pytest.mark.parametrize(
+    ("culprit", "deed", "silence", "said"),
+    [
+        (0, "os.kill(os.getpid(), signal.SIGKILL)", 40, "died"),
+        (1, "os.kill(os.getpid(), signal.SIGSTOP)", 8, "has been silent"),
+        (1, "1 / 0", 40, "raised ZeroDivisionError"),
+    ],
+)
+def test_without_a_launcher_the_survivor_names_the_lost(
+    start, tmp_path, culprit, deed, silence, said
+):
+    name = script(tmp_path, culprit, deed, silence)
+    env = {"DDPKIT_COORDINATOR": free_address(), "DDPKIT_PROCESSES": "2"}
+    workers = [start(sys.executable, name, env=env | {"DDPKIT_PROCESS_ID": i}) for i in "01"]
+    output, _ = workers[1 - culprit].communicate(timeout=PATIENCE)
+    assert workers[1 - culprit].returncode, output
+    assert f"worker {culprit} on {socket.gethostname()} {said}" in output
+
+
+def test_workers_end_with_a_killed_launcher(start, tmp_path):
+    launcher = start(*LAUNCH, script(tmp_path))
+    wait_for(lambda: len(list(tmp_path.glob("joined*"))) == 2, launcher)
+    workers = workers_of(launcher)
+    launcher.kill()
+    finish(launcher, -signal.SIGKILL, limit=60)
+    assert len(workers) == 2
+    assert not any(map(alive, psutil.wait_procs(workers, timeout=2)[1]))
+
+
+def test_doctor_turns_a_hang_into_a_diagnosis(start, tmp_path):
+    (tmp_path / "idle.py").write_text(
+        "import time, ddpkit\nwith ddpkit.cluster.join():\n    ddpkit.setup()\n    time.sleep(600)"
+    )
+    env = {"DDPKIT_COORDINATOR": free_address(), "DDPKIT_PROCESSES": "2"}
+    start(sys.executable, "idle.py", env=env | {"DDPKIT_PROCESS_ID": "1"})
+    output = finish(
+        start(*DDPKIT, "doctor", "--timeout=8", env=env | {"DDPKIT_PROCESS_ID": "0"}), 1
+    )
+    assert "in 2 processes" in output
+    assert "FAILED: an all-reduce over 2 devices did not finish within 8 s\nWhat to try" in output

@@ -1,0 +1,18 @@
+import numpy as np
+from jax import lax
+
+WRONG = {
+    "16.1": [
+        (lambda batch, i, n: {k: x[: len(x) // n] for k, x in batch.items()}, "the first rows"),
+        (lambda batch, i, n: {k: x[i::n] for k, x in batch.items()}, "consecutive"),
+    ],
+    "16.2": [
+        (lambda owner, tensor: np.argsort(owner).reshape(tensor, -1).T, "crosses"),
+        (lambda owner, tensor: np.sort(owner).reshape(-1, tensor), "process numbers"),
+    ],
+    "16.3": [
+        (lambda x: lax.psum(x, "local"), "only its own sum"),
+        (lambda x: lax.psum(lax.psum(x, "local"), "machine"), "sends 8 numbers"),
+        (lambda x: lax.psum(lax.psum_scatter(x, "local", tiled=True), "machine"), "gather"),
+    ],
+}
