@@ -66,8 +66,9 @@ lint: $(VENV)/.dev ## ruff on everything, mypy on ddpkit/
 	$(BIN)/mypy
 
 site: $(VENV)/.site ## Build the website in site/
-	rm -rf site build/doctrees website/api
-	$(BIN)/sphinx-build --quiet --fail-on-warning -c website -d build/doctrees . site
+	rm -rf site build/site website/api
+	$(BIN)/sphinx-build --quiet --fail-on-warning -c website -d build/site/doctrees . build/site/html
+	mv build/site/html site
 	@echo "Open site/index.html"
 
 outputs: $(VENV)/.test ## Run the lessons and store their outputs

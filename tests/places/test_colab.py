@@ -28,5 +28,5 @@ def test_an_exported_lesson_runs_and_upgrades_nothing(name, colab, once, tmp_pat
     assert outputs[0].text.startswith("ddpkit ") and "is ready" in outputs[0].text
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
     assert "ddpkit" in runtime.packages()
-    assert not runtime.packages() & colab.packages()
+    assert sorted(runtime.packages() & colab.packages()) == []
     assert not list(content.iterdir())

@@ -54,11 +54,13 @@ def test_it_works_in_an_empty_folder(source, dependencies, tmp_path, start_lab):
     assert json.loads((folder / "run" / "summary.json").read_text())["params"] > 0
 
 
-def test_a_plain_pip_install_on_colab_would_upgrade_nothing(dist, colab, tmp_path):
+def test_installing_it_whole_on_colab_would_upgrade_nothing(dist, colab, tmp_path):
+    """The command in docs/colab.md. The newest JupyterLab would replace Colab's jupyter-server."""
     (wheel,) = dist.glob("*.whl")
     report = tmp_path / "report.json"
-    colab.run("python", "-m", "pip", "install", "--dry-run", f"--report={report}", wheel)
+    dry_run = ["-m", "pip", "install", "--dry-run", f"--report={report}"]
+    colab.run("python", *dry_run, wheel, "jupyterlab<4.5")
     plan = json.loads(report.read_text())["install"]
     added = {package["metadata"]["name"].lower().replace("-", "_") for package in plan}
     assert "ddpkit" in added
-    assert not added & colab.packages()
+    assert sorted(added & colab.packages()) == []
