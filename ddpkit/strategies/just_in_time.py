@@ -20,7 +20,7 @@ from ddpkit.strategies.state import Result
 Fetch: TypeAlias = Callable[[Sequence[Any]], Array]  # given the arrays to wait for, a whole weight
 
 # A weight that has been through these is still a weight: as large, and as cheap to make again.
-VIEWS = ("slice", "squeeze", "reshape", "transpose", "convert_element_type", "broadcast_in_dim")
+_VIEWS = ("slice", "squeeze", "reshape", "transpose", "convert_element_type", "broadcast_in_dim")
 _CALLS, _CHECKPOINTS = ("jit", "pjit"), ("checkpoint", "remat2")
 
 
@@ -75,7 +75,7 @@ class _Replay:
         arrays = [x for x in inputs if not isinstance(x, _Weight)]
         if len(arrays) == len(inputs):
             return apply_equation(equation, inputs)
-        if name in VIEWS:
+        if name in _VIEWS:
             return [_Weight(lambda at: apply_equation(equation, self.fetched(inputs, at))[0])]
         if name in _CHECKPOINTS:  # the barrier is what makes a checkpoint recompute
             fenced = iter(lax.optimization_barrier(arrays))

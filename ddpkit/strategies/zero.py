@@ -17,7 +17,7 @@ from ddpkit.models.layered import LayeredModel, ends
 from ddpkit.sharding import DATA_AXIS, Batch, PyTree, leaf_name
 from ddpkit.strategies.base import Strategy
 from ddpkit.strategies.ddp import DDP
-from ddpkit.strategies.just_in_time import VIEWS, Fetch, after, just_in_time
+from ddpkit.strategies.just_in_time import Fetch, after, just_in_time
 from ddpkit.strategies.layout import Cut, Layout
 from ddpkit.strategies.objective import Objective, accumulate, rematerialized, total_weight
 from ddpkit.strategies.options import LossFn
@@ -187,8 +187,10 @@ def _fetching(
             def call(held: PyTree) -> Any:
                 return fn(fetch(layouts, held), *args)
 
-            # Rematerialization drops the fetched weights anyway.
-            return call(held) if keep or remat else jax.checkpoint(call, policy=_not_weights)(held)
+            if keep or remat:  # rematerialization drops the fetched weights anyway
+                return call(held)
+            # Keep the results of matrix products. The rest, the fetching included, is done again.
+            return jax.checkpoint(call, policy=jax.checkpoint_policies.dots_saveable)(held)
 
         return wrapped
 
@@ -203,11 +205,6 @@ def _fetching(
     return lambda held, batch: layered(
         {**fetch(ends(layouts), ends(held)), "blocks": held["blocks"]}, batch
     )
-
-
-def _not_weights(primitive: Any, *_: Any, **__: Any) -> bool:
-    """Keep every result for the backward pass, except gathered weights and mere views of them."""
-    return not primitive.name.startswith(("all_gather", *VIEWS))
 
 
 def _one_layer(stacked: Layout) -> Layout:

@@ -98,6 +98,15 @@ def test_stage_3_gathers_the_layers_of_an_unrolled_model_twice():
     assert sum(bytes_sent(GPT, how).values()) == pytest.approx(sent.bytes_sent, rel=0.01)
 
 
+def test_stage_3_keeps_no_more_activations_than_stage_2():
+    long = GPTConfig(vocab_size=11, layers=6, heads=2, width=16, context=32)
+    two, three = (
+        report_and_traffic(gpt_loss(long), init_params(long), tokens(32, 32), name, 2, long)[0]
+        for name in ("zero2", "zero3")
+    )
+    assert three.compiler.temporaries < two.compiler.temporaries
+
+
 @pytest.mark.parametrize("name", STAGES)
 def test_planned_traffic_is_the_compiled_traffic(name):
     _, sent, how = gpt(name, 8)
