@@ -25,7 +25,7 @@ def run(capsys):
         with pytest.raises(SystemExit) as stop:
             main(shlex.split(line))
         printed = capsys.readouterr()
-        assert stop.value.code == status, printed.err
+        assert (stop.value.code or 0) == status, printed.err
         return printed.err if status else printed.out
 
     return run

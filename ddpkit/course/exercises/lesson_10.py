@@ -1,0 +1,87 @@
+"""Checkers for lesson 10: memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ddpkit.costs.memory import compiled_memory
+from ddpkit.course.grading import Answer, Wrong, expect
+from ddpkit.devices import find_devices
+from ddpkit.sharding import Batch
+
+WIDTH = 8
+
+
+def exercise_1(answer: Answer) -> None:
+    """The bytes of the state."""
+    for moments, mixed in [(2, False), (2, True), (0, False), (1, True)]:
+        each = 8 + 4 * moments
+        mistakes = {"Gradients take room too.": 1000 * (each - (2 if mixed else 4))}
+        if mixed:
+            mistakes["Mixed precision also keeps float32 master weights."] = 1000 * (each - 4)
+        what = f"For 1,000 parameters, moments={moments} and mixed={mixed} the result"
+        expect(answer(1000, moments, mixed), 1000 * each, what, mistakes=mistakes)
+
+
+def exercise_2(answer: Answer) -> None:
+    """Accumulation over pieces of unequal weight."""
+    stack, x = _problem(layers=16)
+    count = 8
+
+    def loss_fn(stack: Array, batch: Batch) -> Array:
+        return (lax.scan(_layer, batch["x"], stack)[0] ** 2).mean(1)
+
+    whole = jax.jit(jax.grad(lambda s, b: (loss_fn(s, b) * b["weight"]).sum() / b["weight"].sum()))
+    mine = jax.jit(lambda stack, batch: answer(loss_fn, stack, batch, count))
+    weight = np.linspace(0.1, 2, len(x), dtype=np.float32).reshape(count, -1) ** 2
+    each_alike = (weight / weight.sum(1, keepdims=True)).ravel()
+    mistakes = {
+        "That is the mean of the pieces' means: divide by the weight of the whole batch.": whole(
+            stack, {"x": x, "weight": each_alike}
+        )
+    }
+    batch = {"x": x, "weight": weight.ravel()}
+    expect(mine(stack, batch), whole(stack, batch), "The gradient", mistakes=mistakes)
+    batch["weight"] = batch["weight"] * (np.arange(len(x)) >= len(x) // 2)
+    expect(mine(stack, batch), whole(stack, batch), "With empty pieces the gradient")
+    if (share := _temporaries(mine, stack, batch) / _temporaries(whole, stack, batch)) > 0.4:
+        raise Wrong(
+            f"The gradient is right, but it takes {share:.0%} of the whole batch's memory: "
+            "take the gradient of one piece at a time, inside lax.scan."
+        )
+
+
+def exercise_3(answer: Answer) -> None:
+    """Rematerialization at two levels."""
+    stack, x = _problem(layers=64)
+
+    def each_layer(layer: Any, h: Array, stack: Array) -> Array:
+        return lax.scan(jax.checkpoint(layer), h, stack)[0]
+
+    def gradient_through(run: Answer) -> Any:
+        return jax.jit(jax.grad(lambda stack, x: (run(_layer, x, stack) ** 2).mean()))
+
+    mine, plain = gradient_through(answer), gradient_through(each_layer)
+    expect(mine(stack, x), plain(stack, x), "The gradient", tolerance=1e-3)
+    if (share := _temporaries(mine, stack, x) / _temporaries(plain, stack, x)) > 0.5:
+        raise Wrong(
+            f"The gradient is right, but it takes {share:.0%} of the memory of remat on each "
+            "layer: checkpoint whole groups of layers."
+        )
+
+
+def _layer(h: Array, w: Array) -> tuple[Array, None]:
+    return h + jnp.sin(h @ w), None
+
+
+def _problem(layers: int) -> tuple[Array, Array]:
+    rng = np.random.default_rng(0)
+    stack = rng.standard_normal((layers, WIDTH, WIDTH), np.float32) / 40
+    return jax.device_put((stack, rng.standard_normal((512, WIDTH), np.float32)), find_devices()[0])
+
+
+def _temporaries(fn: Any, *args: Any) -> int:
+    return compiled_memory(fn, *args).temporaries

@@ -1,0 +1,79 @@
+"""Checkers for lesson 14: choosing a layout."""
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from ddpkit.course.grading import Answer, Wrong, expect
+from ddpkit.devices import find_devices
+from ddpkit.sharding import make_mesh
+
+
+def exercise_1(answer: Answer) -> None:
+    """The groups of devices along one axis of a mesh."""
+    for shape in [(2, 2, 2), (2, 3, 4)]:
+        places = list(np.ndindex(shape))
+        for axis, size in enumerate(shape):
+            got = np.asarray(answer(shape, axis))
+            if got.shape != (needed := (len(places) // size, size)):
+                raise Wrong(f"groups({shape}, {axis}) has shape {got.shape}, not {needed}.")
+            if sorted(got.flat) != list(range(len(places))):
+                raise Wrong(f"In groups({shape}, {axis}), each device must appear exactly once.")
+            for group in got.astype(int).tolist():
+                if len({places[i][:axis] + places[i][axis + 1 :] for i in group}) > 1:
+                    raise Wrong(
+                        f"In a mesh of {shape}, {group} differ along another axis than {axis}."
+                    )
+
+
+def exercise_2(answer: Answer) -> None:
+    """The least splitting that fits, with tensor parallelism inside a machine."""
+    cases = {  # (devices, machine_size, heads, state_gb, memory_gb)
+        (8, 8, 12, 2, 16): (8, 1, 1),
+        (512, 8, 32, 133, 32): (64, 1, 8),
+        (256, 8, 96, 2500, 80): (8, 4, 8),
+        (64, 8, 12, 128, 16): (8, 2, 4),
+        (24, 4, 16, 50, 10): (4, 3, 2),
+    }
+    for case, best in cases.items():
+        devices, machine_size, heads, state_gb, memory_gb = case
+        data, stage, tensor = got = tuple(int(size) for size in answer(*case))
+        faults = {
+            f"needs {data * stage * tensor} devices": data * stage * tensor != devices,
+            "does not fit": state_gb > memory_gb * stage * tensor,
+            "lets the tensor axis leave a machine": tensor and machine_size % tensor,
+            "cuts through a head": tensor and heads % tensor,
+            f"is allowed, but {best} is better": got != best,
+        }
+        for fault, found in faults.items():
+            if found:
+                raise Wrong(f"For the arguments {case}, the layout {got} {fault}.")
+
+
+def exercise_3(answer: Answer) -> None:
+    """A norm that counts each number once, however its array is cut and copied."""
+    mesh = make_mesh(find_devices(8), data=2, stage=2, tensor=2)
+    specs = {
+        "up": P("stage", None, "tensor"),
+        "scale": P("stage"),
+        "table": P("tensor"),
+        "bias": P(),
+    }
+    rng = np.random.default_rng(0)
+    grads = {name: rng.standard_normal((4, 3, 6), np.float32) for name in specs}
+    mapped = jax.shard_map(
+        lambda grads: answer(grads, specs).reshape(1),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=P(mesh.axis_names),
+        check_vma=False,
+    )
+
+    def norm(*times_counted: int) -> np.ndarray:
+        return np.full(8, np.dot(times_counted, [(g**2).sum() for g in grads.values()]) ** 0.5)
+
+    mistakes = {
+        "Copies were counted: sum each array only along the axes that cut it.": norm(2, 4, 4, 8),
+        "An array that an axis does not cut was counted twice along it.": norm(1, 2, 2, 4),
+    }
+    expect(jax.jit(mapped)(grads), norm(1, 1, 1, 1), "The norm on each device", mistakes=mistakes)
