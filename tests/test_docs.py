@@ -25,7 +25,7 @@ BLOCK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 PROCESSES_OR_NETWORK = re.compile(
-    r"""actors|subprocess|cluster\b.* import|jax\.distributed|shakespeare|init_from|pretrained"""
+    r"actors|subprocess|ddpkit\.cluster|cluster\.join|distributed|shakespeare|init_from|pretrained"
 )
 
 
@@ -52,10 +52,14 @@ def test_a_pages_examples_run(source, apart, tmp_path, monkeypatch):
     shutil.copytree(ROOT / STORED_RUNS, STORED_RUNS)
     script = tmp_path / "page.py"
     script.write_text(source, encoding="utf-8")
-    if apart:  # the processes that it starts import the main script again
-        subprocess.run([sys.executable, script], check=True, timeout=600)
-    else:
+    if not apart:
         runpy.run_path(str(script), run_name="__main__")
+        return
+    # Workers import the main script again, and a cluster is joined before JAX starts.
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
+    if offline := re.search(r"^ddpkit\.models\.pretrained\.Unavailable: (.*)", done.stderr, re.M):
+        pytest.skip(offline[1])
+    assert done.returncode == 0, done.stderr
 
 
 def test_blocks_keep_their_line_numbers_and_only_marked_ones_are_left_out():
