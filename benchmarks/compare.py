@@ -24,8 +24,8 @@ WORK = {"tiny": (16, 150), "small": (8, 8)}
 NANOGPT = {"batch_size": 12, "steps": 2000}
 # Chosen on seed 0 to reach nanoGPT's loss; reported on others.
 RECIPES = {
-    "adamw": {"optimizer": "adamw", "batch_size": 12, "steps": 900},
-    "muon": {"optimizer": "muon", "batch_size": 16, "steps": 400},
+    "adamw": {"optimizer": "adamw", "batch_size": 12, "steps": 750},
+    "muon": {"optimizer": "muon", "batch_size": 16, "steps": 380},
 }
 SEEDS = (1, 2, 3)
 

@@ -9,9 +9,9 @@ from typing import Any
 from ddpkit.errors import UsageError, divisors, either
 from ddpkit.models.presets import PRESETS
 
-LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.1}  # each optimizer's default, up to TUNED_WIDTH
+LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.1, "muon": 1.2e-2}  # the defaults, up to TUNED_WIDTH
 TUNED_WIDTH = 128
-FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3}  # larger steps undo what was learned
+FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3, "muon": 1e-4}  # more undoes what was learned
 FINE_TUNING_CONTEXT = 128  # GPT-2's own 1,024 need tens of GB at the default batch size
 
 # These decide the losses, so a run keeps them from start to end. So does the text itself.
