@@ -45,7 +45,7 @@ def exercise_2(answer: Answer) -> None:
     }
     batch = {"x": x, "weight": weight.ravel()}
     expect(mine(stack, batch), whole(stack, batch), "The gradient", mistakes=mistakes)
-    batch["weight"] = batch["weight"] * (np.arange(len(x)) >= len(x) // 2)
+    batch["weight"] = np.where(np.arange(len(x)) < len(x) // 2, np.float32(0), weight.ravel())
     expect(mine(stack, batch), whole(stack, batch), "With empty pieces the gradient")
     if (share := _temporaries(mine, stack, batch) / _temporaries(whole, stack, batch)) > 0.4:
         raise Wrong(
