@@ -13,7 +13,7 @@ EXAMPLES = 8  # on each device
 def exercise_1(answer: Answer) -> None:
     run, weight = jax.pmap(answer, DATA_AXIS, devices=find_devices()), _weights()
     n = len(weight)
-    correct = np.tile(np.float32([1, 0, 0, 1, 0, 1, 1, 1]), (n, 1))
+    correct = np.tile(np.array([1, 0, 0, 1, 0, 1, 1, 1], np.float32), (n, 1))
     hits = (correct * weight).sum(axis=1)
     own = hits / weight.sum(axis=1)
     mistakes = {
