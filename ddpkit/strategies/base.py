@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -151,9 +151,9 @@ class Strategy(ABC):
         result = self.compute(Objective(self.loss_fn, self.options), state, batch, train=True)
         # The optimizer sees true shapes under jit. So a norm is that of the whole array, even of
         # one that is cut over devices: the compiler adds the communication.
-        result = result._replace(grads=state.layouts.unpad(result.grads))
+        result = result._replace(grads=self._unpadded(state.layouts, result.grads))
         master = update.from_mixed(self.for_optimizer(state))
-        params, opt_state = state.layouts.unpad((master.params, master.opt_state))
+        params, opt_state = self._unpadded(state.layouts, (master.params, master.opt_state))
         new, metrics = update.apply_gradients(
             self.optimizer,
             replace(master, params=params, opt_state=opt_state),
@@ -191,27 +191,29 @@ class Strategy(ABC):
         whole = jax.tree.map(to_host, whole)
         leaves = named_leaves(whole.params).items()
         layouts = Layouts(tuple((name, self.layout(name, x.shape)) for name, x in leaves))
-        state = self._laid_out(replace(whole, layouts=layouts), put)
+        state = _map_state(
+            lambda at, x: put(at.pad(x), NamedSharding(self.mesh, at.spec)),
+            replace(whole, layouts=layouts),
+        )
         return self._start(state, None if fresh else ())
 
     def _started(self, state: State, resumed: tuple[()] | None) -> State:
-        params, opt_state = state.layouts.unpad((state.params, state.opt_state))
+        params, opt_state = self._unpadded(state.layouts, (state.params, state.opt_state))
         if resumed is None:  # under jit, so that no device ever holds all of a split state
             opt_state = self.optimizer.init(params)
         return self._stored(replace(state, params=params, opt_state=opt_state))
 
     def _stored(self, state: State) -> State:
         """From float32 and true shapes to the form in which a state lies between steps."""
-        state = self._laid_out(update.to_mixed(state, self.half), lax.with_sharding_constraint)
-        return self.for_model(state)
 
-    def _laid_out(self, state: State, move: Any) -> State:
-        def lay_out(layout: Layout, x: Any) -> Array:
-            return move(layout.pad(x), NamedSharding(self.mesh, layout.spec))
+        def lay_out(layout: Layout, x: Array) -> Array:
+            padded = layout.sideways(layout.pad, x, self.mesh)
+            return lax.with_sharding_constraint(padded, NamedSharding(self.mesh, layout.spec))
 
-        params, opt_state = state.layouts.map(lay_out, (state.params, state.opt_state))
-        rest = Layouts().map(lay_out, replace(state, params=None, opt_state=None))
-        return replace(rest, params=params, opt_state=opt_state)
+        return self.for_model(_map_state(lay_out, update.to_mixed(state, self.half)))
+
+    def _unpadded(self, layouts: Layouts, tree: PyTree) -> PyTree:
+        return layouts.map(lambda layout, x: layout.sideways(layout.unpad, x, self.mesh), tree)
 
     def for_host(self, state: State) -> State:
         """Each array of the state, fetched whole."""
@@ -227,3 +229,10 @@ class Strategy(ABC):
             )
         fill = batches.repeated if self.options.has_state else batches.padded
         return fill(batch, self.mesh.shape[DATA_AXIS] * pieces * self.microbatches)
+
+
+def _map_state(fn: Callable[[Layout, Any], Any], state: State) -> State:
+    """Apply `fn(layout, leaf)`. Only the parameters and the optimizer's state are ever cut."""
+    params, opt_state = state.layouts.map(fn, (state.params, state.opt_state))
+    rest = Layouts().map(fn, replace(state, params=None, opt_state=None))
+    return replace(rest, params=params, opt_state=opt_state)

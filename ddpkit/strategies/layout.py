@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ddpkit.sharding import PyTree, leaf_name
@@ -80,6 +82,21 @@ class Layout:
             ]
             x = xp.concatenate(parts, cut.axis)
         return x
+
+    def sideways(self, change: Callable[[Any], Any], x: Any, mesh: Mesh) -> Any:
+        """Apply `pad` or `unpad` under `jit`, without giving any device the whole array.
+
+        Padding in the middle, as after a short stage, moves rows between devices, and the compiler
+        would gather them all. So the array is cut along another axis meanwhile.
+        """
+        gapped = [cut for cut in self.cuts if len(list(cut.runs())) > 1]
+        free = [axis for axis in range(x.ndim) if all(cut.axis != axis for cut in self.cuts)]
+        if not (gapped and free):
+            return change(x)
+        axis = max(free, key=self.shape.__getitem__)
+        cuts = tuple(cut._replace(axis=axis) if cut is gapped[0] else cut for cut in self.cuts)
+        turned = NamedSharding(mesh, replace(self, cuts=cuts).spec)
+        return lax.with_sharding_constraint(change(lax.with_sharding_constraint(x, turned)), turned)
 
     def _uneven(self) -> list[Cut]:
         return [cut for cut in self.cuts if len(set(cut.sizes)) > 1]

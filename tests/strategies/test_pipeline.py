@@ -141,6 +141,13 @@ def test_even_stages_send_activations_to_neighbours_and_no_layer(devices):
     assert sum(op.bytes for op in ops if op.count == 1) <= 4 * (VOCAB * WIDTH + 8)  # and metrics
 
 
+def test_uneven_stages_never_gather_the_whole_stack(devices):
+    strategy = pipeline("1f1b", devices, 4)
+    state, batch = strategy.place(make_params()), strategy.place_batch(make_batch(4 * 5))
+    kinds = {op.kind for op in ddpkit.traffic(strategy.step, state, batch).ops}
+    assert "all-to-all" in kinds and "all-gather" not in kinds
+
+
 def test_the_memory_of_1f1b_stops_growing_and_that_of_gpipe_does_not(devices):
     size, few, many = 64, 4, 32  # the size of a microbatch stays the same
     activation_bytes = 4 * size * WIDTH
