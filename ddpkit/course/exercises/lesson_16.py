@@ -1,8 +1,5 @@
 """Checkers for lesson 16: many machines. They start no processes."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -43,30 +40,20 @@ def exercise_2(answer: Answer) -> None:
 
 
 def exercise_3(answer: Answer) -> None:
-    # Named vmaps stand for the mesh, so that 3 machines of 4 devices exist on any computer.
-    x = np.random.default_rng(0).standard_normal((3, 4, 8), np.float32)
-    got = jax.jit(jax.vmap(jax.vmap(answer, axis_name="local"), axis_name="machine"))(x)
-    want, within = (np.broadcast_to(x.sum(axes, keepdims=True), x.shape) for axes in ((0, 1), 1))
-    mistakes = {
-        "Each machine has only its own sum: nothing crosses the network.": within,
-        "Each device has only its share of the sum: gather the shares.": want[:, 0].reshape(
-            3, 4, 2
-        ),
-    }
-    expect(got, want, "The sum, for 3 machines of 4 devices,", mistakes=mistakes)
-    program = jax.make_jaxpr(answer, axis_env=[("machine", 3), ("local", 4)])(x[0, 0])
-    if (most := max(_sizes_between_machines(program.jaxpr))) > 2:
-        raise Wrong(
-            f"The sum is right, but a device sends {most} numbers between machines, where its "
-            "share is 2: scatter within the machine first."
-        )
-
-
-def _sizes_between_machines(jaxpr: Any) -> Iterator[int]:
-    for equation in jaxpr.eqns:
-        axes = equation.params.get("axes") or equation.params.get("axis_name") or ()
-        if "machine" in axes:
-            yield sum(operand.aval.size for operand in equation.invars)
-        for value in equation.params.values():
-            if hasattr(value, "eqns"):  # a function called from this one
-                yield from _sizes_between_machines(value)
+    # A named vmap stands for the processes, so that three exist on any computer.
+    on_each = jax.jit(jax.vmap(answer, in_axes=(None, 0), axis_name="data"))
+    steps = np.array([100, 200, 300, 400])
+    for readable, right in (
+        ("1111 1111 1111", 400),
+        ("1110 1101 1111", 200),
+        ("1100 0011 1111", -1),
+    ):
+        can_read = np.array([[flag == "1" for flag in row] for row in readable.split()])
+        own = (steps * can_read).max(axis=1)
+        oldest = np.full(3, own.min())
+        mistakes = {
+            "Each process chose its own newest, so they would resume from different steps.": own,
+            "The oldest of their newest is one that another process cannot read.": oldest,
+        }
+        got = np.asarray(on_each(steps, can_read))
+        expect(got, np.full(3, right), "The processes' choice", mistakes=mistakes)

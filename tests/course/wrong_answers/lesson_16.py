@@ -11,8 +11,8 @@ WRONG = {
         (lambda owner, tensor: np.sort(owner).reshape(-1, tensor), "process numbers"),
     ],
     "16.3": [
-        (lambda x: lax.psum(x, "local"), "only its own sum"),
-        (lambda x: lax.psum(lax.psum(x, "local"), "machine"), "sends 8 numbers"),
-        (lambda x: lax.psum(lax.psum_scatter(x, "local", tiled=True), "machine"), "gather"),
+        (lambda steps, ok: (steps * ok).max(), "its own newest"),
+        (lambda steps, ok: lax.pmin((steps * ok).max(), "data"), "cannot read"),
+        (lambda steps, ok: lax.pmin(steps * ok, "data").max(), "where -1 is right"),
     ],
 }
