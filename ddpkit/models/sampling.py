@@ -1,6 +1,5 @@
 """Continue a sequence of tokens with a GPT."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +9,8 @@ import numpy as np
 from ddpkit.errors import UsageError
 from ddpkit.models.gpt import GPTConfig, gpt_logits
 from ddpkit.sharding import PyTree
+
+_logits_at = jax.jit(gpt_logits, static_argnums=0)
 
 
 def generate(
@@ -30,12 +31,11 @@ def generate(
     ids, rng = [int(token) for token in prompt_ids], np.random.default_rng(seed)
     # One window for every call, so one compilation. No position sees the zeros after it.
     window = min(config.context, len(ids) + tokens)
-    logits_at = jax.jit(functools.partial(gpt_logits, config))
     params = jax.device_put(params)
     for _ in range(tokens):
         seen = ids[-window:]
         inputs = np.array([seen + [0] * (window - len(seen))], np.int32)
-        logits = np.asarray(logits_at(params, inputs, len(seen) - 1), np.float64)[0]
+        logits = np.asarray(_logits_at(config, params, inputs, len(seen) - 1), np.float64)[0]
         # The largest of logits plus Gumbel noise is a draw from their softmax.
         ids.append(int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape))))
     return ids[len(prompt_ids) :]
