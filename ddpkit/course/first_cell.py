@@ -15,7 +15,7 @@ def install_ddpkit(needs: list[str], wheel_name: str, wheel: str) -> None:
 
     present: dict[str, str] = {}
     for package in importlib.metadata.distributions():
-        if name := package.metadata.get("Name"):
+        for name in package.metadata.get_all("Name", []):  # a broken package has none
             present.setdefault(canonicalize_name(name), package.version)
 
     missing = []
