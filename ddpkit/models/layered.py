@@ -79,7 +79,7 @@ class LayeredModel:
         elif self.unroll:  # a loop copies what the backward pass needs into stacks, and out again
             leaves, structure = jax.tree.flatten(blocks)
             for row, weights in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
-                h = apply(structure.unflatten(weights), h, row)
+                h = apply(jax.tree.unflatten(structure, weights), h, row)
             return h
         rows = jnp.arange(layer_count(blocks))
         return lax.scan(lambda h, at: (apply(at[0], h, at[1]), None), h, (blocks, rows))[0]

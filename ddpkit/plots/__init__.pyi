@@ -9,8 +9,8 @@ from .linear import arrows as arrows
 from .linear import descent as descent
 from .linear import fit as fit
 from .linear import matrices as matrices
-from .placement import placement as placement
 from .planning import layouts as layouts
+from .shards import placement as placement
 from .style import Picture as Picture
 from .timetable import timetables as timetables
 from .transformer import attention as attention

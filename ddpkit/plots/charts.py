@@ -30,7 +30,7 @@ def curves(
         if isinstance(values, Mapping):
             xs, values = list(values), list(values.values())
         else:
-            xs = np.arange(1, len(values) + 1) if x is None else x
+            xs = list(range(1, len(values) + 1) if x is None else x)
         whole_numbers &= np.issubdtype(np.asarray(xs).dtype, np.integer)
         axes.plot(
             xs,

@@ -47,11 +47,13 @@ class DDP(Strategy):
         self._require_shared_state(objective, state, batch, train)
         state = replace(state, opt_state=None)
         state_specs = replace(jax.tree.map(lambda _: P(), state), params=self.param_specs(state))
+        everywhere: Any = P()
+        grad_specs = state.layouts.specs(state.params) if train else None
         return jax.shard_map(
             functools.partial(self._summed, objective, train=train),
             mesh=self.mesh,
             in_specs=(state_specs, P(DATA_AXIS)),
-            out_specs=Result(state.layouts.specs(state.params) if train else None, P(), P()),
+            out_specs=Result(grad_specs, everywhere, everywhere),
             # With the check on, `grad` would sum over devices by itself, before our all-reduce.
             check_vma=False,
         )(state, batch)

@@ -110,7 +110,7 @@ def test_the_loop_is_plain_gradient_descent(config, capsys):
     gpt, corpus = result.model.config, Corpus(TEXT, result.model.tokenizer, 8)
     gradient = jax.jit(jax.value_and_grad(lambda p, batch: gpt_loss(gpt)(p, batch).mean()))
     params = init_params(gpt, 5)
-    for line, rate in zip(result.history, [0.5 / 3, 1 / 3, 0.5], strict=True):
+    for line, rate in zip(result.history, [0.25, 0.5, 0.5], strict=True):
         loss, grads = jax.device_get(gradient(params, corpus.batch(line["step"], 6, 5, keys=True)))
         norm = np.sqrt(sum((g**2).sum() for g in jax.tree.leaves(grads)))
         assert (line["loss"], line["grad_norm"]) == pytest.approx((float(loss), norm), rel=1e-5)

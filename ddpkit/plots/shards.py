@@ -100,7 +100,9 @@ def _caption(part: Part, shape: tuple[int, ...]) -> str:
         words.pop()
     text = ", ".join(words)
     if len(text) > 12:  # too wide for its column
-        text = text.replace(", ", ",\n")
+        text = ",".join(words)
+    if len(text) > 14:
+        text = ",\n".join(words)
     return f"[{text}]" if text else "all"
 
 
