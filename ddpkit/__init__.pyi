@@ -1,7 +1,10 @@
 from . import actors as actors
 from . import cluster as cluster
 from . import collectives as collectives
+from . import devices as devices
 from . import plots as plots
+from . import sharding as sharding
+from . import training as training
 from .costs.memory import memory as memory
 from .costs.plan import plan as plan
 from .costs.traffic import traffic as traffic

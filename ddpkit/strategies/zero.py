@@ -199,8 +199,8 @@ def _fetching(
         return rematerialized(loss_fn) if remat else loss_fn
 
     block = on_held(model.block, jax.tree.map(_one_layer, layouts["blocks"]))
-    # Outside a loop, the compiler would be free to fetch every layer at once, and to keep them.
-    layered = replace(model, block=block, remat=remat or model.remat, unroll=model.unroll and keep)
+    # Outside a loop, the compiler would be free to hold every layer's weights or gradients at once.
+    layered = replace(model, block=block, remat=remat or model.remat, unroll=False)
     # The embedding serves both ends of the model, so it is fetched once and kept.
     return lambda held, batch: layered(
         {**fetch(ends(layouts), ends(held)), "blocks": held["blocks"]}, batch
