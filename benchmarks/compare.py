@@ -20,12 +20,12 @@ from ddpkit.models.presets import PRESETS
 Run = dict[str, Any]
 
 # Batch size and timed steps.
-WORK = {"tiny": (16, 150), "small": (8, 8)}
+WORK = {"tiny": (16, 90), "small": (8, 6)}
 NANOGPT = {"batch_size": 12, "steps": 2000}
 # Chosen on seed 0 to reach nanoGPT's loss; reported on others.
 RECIPES = {
     "adamw": {"optimizer": "adamw", "batch_size": 12, "steps": 750},
-    "muon": {"optimizer": "muon", "batch_size": 16, "steps": 380},
+    "muon": {"optimizer": "muon", "batch_size": 16, "steps": 340, "lr": 0.016, "warmup": 20},
 }
 SEEDS = (1, 2, 3)
 
@@ -112,7 +112,7 @@ def time_to_loss(sides: Sides, smoke: bool) -> dict[str, Any]:
 
 
 def memory_growth(sides: Sides, smoke: bool) -> dict[str, float]:
-    steps = 1 if smoke else 150
+    steps = 1 if smoke else 120
     peaks = sides.ddpkit(count=10 * steps, steps=max(10 * steps, 20))["peaks"]
     early, late = peaks[steps] / 1e6, peaks[-1] / 1e6
     print(f"\nPeak memory: {early:.0f} MB after {steps} steps, {late:.0f} after {10 * steps}")

@@ -249,3 +249,27 @@ def test_a_skipped_float16_step_is_not_divergence(config):
     assert lines == [{"step": 1, "loss": 2.0, "grad_norm": None, "skipped": 1}]
     with pytest.raises(Diverged, match="grad_norm is inf at step 2"):
         loop._record(2, {"loss": 2.0, "grad_norm": np.inf, "skipped": False})
+
+
+@pytest.fixture(scope="module")
+def twenty_steps(config):
+    return replace(config, steps=20, dropout=0.1, batch_size=7, checkpoint_every=None)
+
+
+@pytest.fixture(scope="module")
+def one_device_log(twenty_steps):
+    return training.train(replace(twenty_steps, strategy="single")).history
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"strategy": "pmap", "devices": 3},
+        {"strategy": "auto", "devices": 6},
+        {"strategy": "ddp", "devices": 5, "all_reduce": "ring"},
+    ],
+    ids=lambda changes: changes["strategy"],
+)
+def test_one_seed_logs_one_devices_losses(changes, twenty_steps, one_device_log):
+    history = training.train(replace(twenty_steps, **changes)).history
+    assert history == [pytest.approx(line, rel=2e-5) for line in one_device_log]
