@@ -67,7 +67,7 @@ def throughput(sides: Sides, model: str, repeats: int, smoke: bool) -> dict[str,
     modes = ["eager", *["compile"] * (not smoke), *["ddp"] * on_cpu]
     contestants = {f"torch {mode}": partial(sides.torch, mode, **work) for mode in modes}
     contestants["ddpkit"] = partial(sides.ddpkit, **work)
-    if on_cpu and not smoke:
+    if on_cpu and model == "tiny" and not smoke:
         contestants["ddpkit single"] = partial(sides.ddpkit, strategy="single", **work)
         contestants["ddpkit ddp 8"] = partial(sides.ddpkit, devices=8, **work)
     runs = in_turns(contestants, repeats)
