@@ -55,6 +55,7 @@ def train(count: int | None = None, **settings: Any) -> dict[str, Any]:
             raise _Enough
 
     config = training.TrainConfig(**{"steps": max(count or 0, 10_000), **settings})
+    keep_freed_memory(config)  # as `ddpkit train` does
     result = {}
     with contextlib.suppress(_Enough):
         result = {"val_loss": training.train(config, on_step=on_step).summary["val_loss"]}
@@ -86,7 +87,6 @@ def _peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()  # as `ddpkit train` does
     request = json.loads(sys.argv[1])
     try:
         print(json.dumps(machine() if request.pop("task") == "machine" else train(**request)))

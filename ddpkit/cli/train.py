@@ -129,7 +129,7 @@ def train(
     if resume and out is None:
         raise UsageError("--resume needs to know which run: add --out DIR")
 
-    keep_freed_memory()
+    keep_freed_memory(None if resume else TrainConfig(**given))
     from ddpkit import cluster
 
     with cluster.join(coordinator, processes, process_id, join_timeout):
