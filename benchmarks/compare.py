@@ -1,6 +1,7 @@
 """ddpkit beside PyTorch on this machine, in float32. docs/speed.md gives the method and figures."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -64,15 +65,16 @@ def throughput(sides: Sides, model: str, repeats: int, smoke: bool) -> dict[str,
     size, steps = (2, 2) if smoke else WORK[model]
     work = {"model": model, "batch_size": size, "count": WARM_UP_STEPS + steps + 1}
     on_cpu = sides.device == "cpu"
-    modes = ["eager", *["compile"] * (not smoke), *["ddp"] * on_cpu]
+    modes = ["eager", *["compile"] * (not smoke), *["ddp", "onednn"] * on_cpu]
     contestants = {f"torch {mode}": partial(sides.torch, mode, **work) for mode in modes}
     contestants["ddpkit"] = partial(sides.ddpkit, **work)
     if on_cpu and model == "tiny" and not smoke:
         contestants["ddpkit single"] = partial(sides.ddpkit, strategy="single", **work)
         contestants["ddpkit ddp 8"] = partial(sides.ddpkit, devices=8, **work)
-    runs = in_turns(contestants, repeats)
+    # In every round, since a rate taken at a busy moment would flatter both sides.
+    runs = in_turns(contestants | {"matmul": partial(probe, task="machine")}, repeats)
 
-    rate = max(sides.machine["flops_per_s"], sides.torch("matmul")["flops_per_s"])
+    rate = max(run["flops_per_s"] for run in [*runs.pop("matmul"), sides.torch("matmul")])
     flops = {"flops": runs["ddpkit"][0]["flops"]}
     speeds = {name: Speed.of(name, [r | flops for r in its], rate) for name, its in runs.items()}
     print(f"\n{model}, batch {size}; matrix products reach {rate / 1e9:.0f} GFLOP/s")
@@ -93,7 +95,9 @@ def throughput(sides: Sides, model: str, repeats: int, smoke: bool) -> dict[str,
 def time_to_loss(sides: Sides, smoke: bool) -> dict[str, Any]:
     """Whole runs, from starting Python to the loss over all the validation text."""
     short, results = {"steps": 3} if smoke else {}, {}
-    contestants = {"torch eager": partial(sides.torch, "eager", **NANOGPT | short)}
+    modes = ["eager", *["onednn"] * (sides.device == "cpu")]
+    baselines = {f"torch {mode}": partial(sides.torch, mode, **NANOGPT | short) for mode in modes}
+    contestants = dict(baselines)
     for name in ["muon"] if smoke else RECIPES:
         contestants[f"ddpkit {name}"] = partial(sides.ddpkit, **RECIPES[name] | short)
     print("\nTime to a loss")
@@ -105,9 +109,9 @@ def time_to_loss(sides: Sides, smoke: bool) -> dict[str, Any]:
             results.setdefault(name, []).append({"seconds": seconds, "val_loss": loss})
             print(f"seed {seed}  {name:13} {loss:.4f} in {seconds:5.1f} s, {step_ms:.1f} ms a step")
     seconds = {name: [run["seconds"] for run in runs] for name, runs in results.items()}
-    for name in list(results)[1:]:
-        ratios = np.divide(seconds["torch eager"], seconds[name])
-        print(f"time of torch eager over {name}: {spread(ratios)}", flush=True)
+    for baseline, name in itertools.product(baselines, list(results)[len(baselines) :]):
+        ratios = np.divide(seconds[baseline], seconds[name])
+        print(f"time of {baseline} over {name}: {spread(ratios)}", flush=True)
     return results
 
 

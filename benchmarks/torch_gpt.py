@@ -7,16 +7,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+class OneDNNLinear(nn.Linear):
+    """The same layer as a 1 × 1 convolution, which runs on oneDNN. MKL is slow on AMD's CPUs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        image = x[None].permute(0, 3, 1, 2)
+        return F.conv2d(image, self.weight[:, :, None, None]).permute(0, 2, 3, 1)[0]
+
+
 class Block(nn.Module):
-    def __init__(self, heads: int, width: int) -> None:
+    def __init__(self, heads: int, width: int, linear: type[nn.Linear]) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.project = nn.Linear(width, width, bias=False)
+        self.qkv = linear(width, 3 * width, bias=False)
+        self.project = linear(width, width, bias=False)
         self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.up = nn.Linear(width, 4 * width, bias=False)
-        self.down = nn.Linear(4 * width, width, bias=False)
+        self.up = linear(width, 4 * width, bias=False)
+        self.down = linear(4 * width, width, bias=False)
 
     def forward(self, h: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(h)).unflatten(2, (3, self.heads, -1))
@@ -28,11 +36,14 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, vocab_size: int, layers: int, heads: int, width: int, context: int) -> None:
+    def __init__(
+        self, vocab_size: int, layers: int, heads: int, width: int, context: int, onednn: bool
+    ) -> None:
         super().__init__()
+        linear = OneDNNLinear if onednn else nn.Linear
         self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Parameter(torch.empty(context, width))
-        self.blocks = nn.Sequential(*(Block(heads, width) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(Block(heads, width, linear) for _ in range(layers)))
         self.final_norm = nn.LayerNorm(width, bias=False)
         for name, weight in self.named_parameters():
             if weight.dim() == 2:

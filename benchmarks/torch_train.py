@@ -24,7 +24,7 @@ PROCESSES = 2
 def matmul_rate(device: str) -> float:
     size = 2048 if device == "cpu" else 8192
     x, clock = torch.ones(size, size, device=device), []
-    for _ in range(12):
+    for _ in range(40):
         (x @ x)[0, 0].item()
         clock.append(time.perf_counter())
     return 2 * size**3 / np.diff(clock).min()
@@ -48,7 +48,7 @@ def train(rank: int, settings: dict[str, Any], meeting_place: str | None = None)
     tokens = torch.from_numpy(np.load(settings["tokens"]).astype(np.int64)).to(device)
     training, validation = tokens.tensor_split([len(tokens) * 9 // 10])
     torch.manual_seed(settings["seed"])
-    model = wrapped = GPT(int(tokens.max()) + 1, **shape).to(device)
+    model = wrapped = GPT(int(tokens.max()) + 1, **shape, onednn=mode == "onednn").to(device)
     if mode == "compile":
         wrapped = torch.compile(model)
     if mode == "ddp":

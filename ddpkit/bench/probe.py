@@ -34,7 +34,7 @@ def machine() -> dict[str, Any]:
     size = 8192 if real else 2048
     x, product = jax.device_put(np.ones((size, size), np.float32), device), jax.jit(jax.numpy.dot)
     clock = []
-    for _ in range(12):
+    for _ in range(40):
         product(x, x).block_until_ready()
         clock.append(time.perf_counter())
     return {
