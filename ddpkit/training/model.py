@@ -84,8 +84,3 @@ def starting_model(config: TrainConfig, text: list[str]) -> TextModel:
     shape = {name: getattr(config, name) for name in SHAPE if getattr(config, name)}
     gpt = replace(preset(config.model, tokenizer.vocab_size, config.dropout), **shape)
     return TextModel(gpt, tokenizer, init_params(gpt, config.seed))
-
-
-def param_shapes(gpt: GPTConfig) -> PyTree:
-    """The parameters' shapes, for a checkpoint to fill."""
-    return jax.eval_shape(lambda: init_params(gpt, 0))

@@ -13,11 +13,11 @@ import filelock
 from ddpkit.data.sources import BUILT_IN
 from ddpkit.data.tokenizers import Tokenizer, load_tokenizer
 from ddpkit.errors import UsageError
-from ddpkit.models.gpt import GPTConfig
+from ddpkit.models.gpt import GPTConfig, param_shapes
 from ddpkit.training import checkpoints
 from ddpkit.training.config import TrainConfig
 from ddpkit.training.logs import MetricsLog, Record, write_whole
-from ddpkit.training.model import SHAPE, TextModel, param_shapes
+from ddpkit.training.model import SHAPE, TextModel
 from ddpkit.training.processes import is_leader, largest
 
 

@@ -20,13 +20,13 @@ from ddpkit.data.corpus import Corpus
 from ddpkit.data.sources import load_pieces
 from ddpkit.devices import describe, training_devices
 from ddpkit.errors import UsageError
-from ddpkit.models.gpt import GPTConfig, gpt_loss
+from ddpkit.models.gpt import GPTConfig, gpt_loss, param_shapes
 from ddpkit.strategies import State, Strategy, parallelize
 from ddpkit.training import checkpoints
 from ddpkit.training.config import FIXED, TrainConfig, flag
 from ddpkit.training.logs import Record
 from ddpkit.training.loop import Loop
-from ddpkit.training.model import TextModel, param_shapes, starting_model
+from ddpkit.training.model import TextModel, starting_model
 from ddpkit.training.optimizers import make_optimizer
 from ddpkit.training.processes import barrier, is_leader, require_same
 from ddpkit.training.run_folder import RunFolder, StoredRun
