@@ -1,6 +1,7 @@
 """The error for a mistake that the caller can put right."""
 
 import importlib
+import math
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -16,8 +17,9 @@ def either(choices: Iterable[object]) -> str:
 
 
 def divisors(number: int) -> list[int]:
-    """The counts that divide `number`, for a message that offers one."""
-    return [count for count in range(1, number + 1) if number % count == 0]
+    """The counts that divide `number`, from the smallest."""
+    small = [count for count in range(1, math.isqrt(number) + 1) if number % count == 0]
+    return sorted({*small, *(number // count for count in small)})
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -162,9 +162,9 @@ class Problem:
             return
         examples = how.examples
         if how.schedule:
-            variants = [replace(how, microbatches=count) for count in _divisors(examples)]
+            variants = [replace(how, microbatches=count) for count in divisors(examples)]
         else:
-            counts = _divisors(how.batch_size)  # `ddpkit train` takes no others
+            counts = divisors(how.batch_size)  # `ddpkit train` takes no others
             last = next(count for count in counts if count >= examples)
             variants = [replace(how, accumulate=count) for count in counts if count <= last]
         yield from variants
@@ -279,11 +279,6 @@ def _count(what: str, value: Any, most: int) -> int:
     if isinstance(value, str) or not 1 <= value <= most or value != int(value):
         raise UsageError(f"{what} is {value!r}: use a whole number from 1 to {most:,}")
     return int(value)
-
-
-def _divisors(number: int) -> list[int]:
-    small = [count for count in range(1, math.isqrt(number) + 1) if number % count == 0]
-    return sorted({*small, *(number // count for count in small)})
 
 
 def _written(value: Any) -> str:
