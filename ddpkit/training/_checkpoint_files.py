@@ -26,7 +26,7 @@ from ddpkit.errors import UsageError
 from ddpkit.sharding import is_key, put
 from ddpkit.training.logs import write_whole
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON file, which holds ours under "custom_metadata"
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished"
