@@ -38,6 +38,7 @@ class Description(ABC):
     dropout: float
     dropout_masks: str
     lora: int  # the rank of the adapters, which alone are trained; 0 for none
+    tied: bool  # whether the output head uses the embedding table
 
     @property
     @abstractmethod

@@ -4,7 +4,6 @@ Each field is read, or must have the value that our model has built in, or is kn
 logit. A model that we would compute wrongly is refused, by the name of the field.
 """
 
-import warnings
 from typing import Any
 
 from ddpkit.errors import UsageError, either
@@ -30,7 +29,6 @@ _GPT2_BUILT_IN = {
     "layer_norm_epsilon": 1e-5,
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
 }
 _LLAMA_BUILT_IN = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 _NEITHER_HAS = {
@@ -44,16 +42,17 @@ _NEITHER_HAS = {
     "auto_map": None,  # the model's own code, which may compute anything
 }
 # Notes, and settings for generating, for training and for heads that a language model lacks.
-_HARMLESS = """architectures bad_words_ids begin_suppress_tokens chunk_size_feed_forward
-diversity_penalty do_sample dtype early_stopping finetuning_task gradient_checkpointing id2label
-initializer_range is_decoder is_llama_config label2id length_penalty max_length min_length n_ctx
-n_special num_beam_groups num_beams num_labels num_return_sequences predict_special_tokens prefix
+_HARMLESS = """architectures author bad_words_ids begin_suppress_tokens chunk_size_feed_forward
+created_date diversity_penalty do_sample dtype early_stopping finetuning_task gradient_checkpointing
+id2label initializer_range is_decoder is_llama_config label2id length_penalty license max_length
+min_length n_ctx n_special num_beam_groups num_beams num_labels num_return_sequences
+output_attentions output_hidden_states output_past output_scores predict_special_tokens prefix
 pretraining_tp problem_type remove_invalid_values reorder_and_upcast_attn repetition_penalty
 suppress_tokens task_specific_params temperature tf_legacy_loss tie_encoder_decoder tokenizer_class
-top_k top_p torch_dtype torchscript transformers.js_config typical_p unsloth_fixed use_bfloat16
-use_cache"""
-_HARMLESS_STARTS = ("_", "summary_", "output_", "return_dict")
-_HARMLESS_ENDS = ("_token_id", "_pdrop", "attention_dropout", "_ngram_size", "_version")
+top_k top_p torch_dtype torchscript total_flos transformers.js_config typical_p unsloth_fixed
+use_bfloat16 use_cache"""
+_HARMLESS_STARTS = ("_", "summary_", "return_dict")
+_HARMLESS_ENDS = ("_token_id", "_pdrop", "_dropout", "_ngram_size", "_version")
 
 
 def described(name: str, stored: dict[str, Any]) -> Description:
@@ -72,10 +71,10 @@ def described(name: str, stored: dict[str, Any]) -> Description:
     for key, value in left.items():
         harmless = key.startswith(_HARMLESS_STARTS) or key.endswith(_HARMLESS_ENDS)
         if not (harmless or value is None or key in _HARMLESS.split()):
-            problem = f"{name} has the field {key} in its config.json, which we do not implement"
-            if kind != "gpt2":  # a GPT-2 with such a field has always loaded
-                raise UsageError(f"{problem}: if it changes no logit, take it out of a copy")
-            warnings.warn(f"{problem}: loading it as a plain GPT-2", stacklevel=3)
+            raise UsageError(
+                f"{name} has the field {key} in its config.json, which we do not implement: "
+                "if the field changes no logit, remove it from a copy of the model"
+            )
     return config
 
 
@@ -89,7 +88,9 @@ def _gpt2(name: str, left: dict[str, Any]) -> GPTConfig:
     sizes: Any = {ours: int(left.pop(theirs)) for ours, theirs in _GPT2_SIZES.items()}
     if left.get("n_inner") is not None:
         _require(name, left, {"n_inner": 4 * sizes["width"]})
-    return GPTConfig(**sizes, bias=True)
+    # transformers also accepts Llama's names for the sizes, and lets them override GPT-2's.
+    _require(name, left, {theirs: sizes[ours] for ours, theirs in _SIZES.items()})
+    return GPTConfig(**sizes, bias=True, tied=bool(left.pop("tie_word_embeddings", True)))
 
 
 def _llama(name: str, left: dict[str, Any]) -> LlamaConfig:
@@ -124,6 +125,7 @@ def published(config: Description) -> dict[str, Any]:
     names = _SIZES if is_llama else _GPT2_SIZES
     stored = {theirs: getattr(config, ours) for ours, theirs in names.items()}
     stored |= {names["context"]: config.reach, "torch_dtype": "float32"}
+    stored["tie_word_embeddings"] = config.tied
     if not isinstance(config, LlamaConfig):
         rates = {f"{site}_pdrop": config.dropout for site in ("embd", "attn", "resid")}
         kind = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
@@ -137,7 +139,6 @@ def published(config: Description) -> dict[str, Any]:
         "num_key_value_heads": config.kv_heads,
         "intermediate_size": config.mlp_width,
         "head_dim": config.head_width,
-        "tie_word_embeddings": config.tied,
         "rms_norm_eps": config.norm_epsilon,
         "rope_theta": config.rope_theta,
         "rope_scaling": {"rope_type": "llama3", **scaling} if scaling else None,

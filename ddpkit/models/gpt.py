@@ -40,6 +40,7 @@ class GPTConfig(Description):
     dropout_masks: str = HASH
     max_context: int | None = None  # the rows of the table of positions, if more than `context`
     lora: int = 0  # the adapters' rank
+    tied: bool = True  # whether the output head uses the embedding table
 
     def __post_init__(self) -> None:
         self._check()
@@ -143,7 +144,7 @@ class Block(nnx.Module):
 
 
 class GPT(nnx.Module):
-    """The whole model. One table of tokens serves both `embed` and `logits`."""
+    """The whole model: the embedding, the blocks and the output head."""
 
     def __init__(self, config: GPTConfig, normal: Normal) -> None:
         self.config = config
@@ -152,6 +153,8 @@ class GPT(nnx.Module):
         self.blocks = Block(config, normal)
         # Small at first, so that an untrained model finds all tokens about equally likely.
         self.final_norm = LayerNorm((config.width,), config.bias, scale=0.25)
+        shape = (config.vocab_size, config.width)
+        self.output = None if config.tied else nnx.Param(normal(shape, config.width**-0.5))
 
     def embed(self, batch: Batch, split: Split) -> Array:
         examples, length = batch["inputs"].shape
@@ -166,13 +169,16 @@ class GPT(nnx.Module):
         return Dropout(self.config.dropout, batch, 0, self.config.dropout_masks)(h, site=0)
 
     def logits(self, h: Array, split: Split = WHOLE) -> Array:
-        return split.enter(self.final_norm(h)) @ self.tokens[...].T
+        return split.enter(self.final_norm(h)) @ self.output_matrix().T
 
     def head(self, h: Array, batch: Batch, split: Split) -> Array:
         h, targets = split.enter(self.final_norm(h)), batch["targets"]
-        table, vocab_size = jnp.asarray(self.tokens[...]), self.config.vocab_size
-        losses = ops.token_losses(h, table, targets.reshape(-1), vocab_size, split)
+        matrix, vocab_size = self.output_matrix(), self.config.vocab_size
+        losses = ops.token_losses(h, matrix, targets.reshape(-1), vocab_size, split)
         return losses.reshape(targets.shape)
+
+    def output_matrix(self) -> Array:
+        return jnp.asarray((self.tokens if self.output is None else self.output)[...])
 
 
 # Megatron's cut: columns going into attention and the MLP, rows coming out. Axis 0 is the layer.
@@ -204,12 +210,13 @@ def gpt_loss(config: GPTConfig, unroll: bool = False) -> LayeredModel:
     With `unroll` it takes longer to compile and, on a CPU, runs much faster.
     """
     gpt, block = _graphs(config)
+    tables = ("tokens",) if config.tied else ("tokens", "output")
     model = LayeredModel(
         embed=lambda weights, *args: nnx.merge(gpt, weights).embed(*args),
         block=lambda weights, *args: nnx.merge(block, weights)(*args),
         head=lambda weights, *args: nnx.merge(gpt, weights).head(*args),
-        split_axes=SPLIT_AXES,
-        paddable=frozenset({"tokens"}),
+        split_axes=SPLIT_AXES | dict.fromkeys(tables, 0),
+        paddable=frozenset(tables),
         units={"heads": config.heads},
         unroll=unroll,
     )

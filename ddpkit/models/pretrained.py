@@ -33,7 +33,6 @@ PARTS = {
 }
 LLAMA_PARTS = {
     "tokens": "embed_tokens",
-    "output": "lm_head",
     "final_norm": "norm",
     "attention_norm": "input_layernorm",
     "query": "self_attn.q_proj",
@@ -47,6 +46,9 @@ LLAMA_PARTS = {
 }
 _WEIGHTS = "model.safetensors"
 _FLOATS = ("F16", "BF16", "F32", "F64")
+_OUTPUT_HEAD = "lm_head.weight"
+# Older files hold the causal mask and the rotary frequencies, which follow from the configuration.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
 def read_config(name: str) -> Any:
@@ -60,6 +62,15 @@ def read_config(name: str) -> Any:
         raise _hub.damaged(path, error) from error
 
 
+def match_weights(name: str, config: Any) -> Any:
+    """`config`, untied if the stored output head differs from the stored embedding table.
+
+    transformers does the same: where config.json and the weights disagree, the weights decide.
+    """
+    untie = config.tied and _has_own_output_head(_stored_arrays(name), config)
+    return replace(config, tied=False) if untie else config
+
+
 def read_params(name: str, config: Description) -> PyTree:
     """The weights as our parameters. A shorter `config.context` keeps the first positions."""
     return jax.tree.map(np.asarray, stream_params(name, config))
@@ -67,21 +78,24 @@ def read_params(name: str, config: Description) -> PyTree:
 
 def stream_params(name: str, config: Description) -> PyTree:
     """`read_params`, checked now and read later: a block at a time, as `strategy.place` asks."""
-    stored = {}
-    for path in _weight_files(str(name)):
-        with _opened(path) as file:
-            for key in file.keys():  # noqa: SIM118
-                part = file.get_slice(key)
-                if part.get_dtype() in _FLOATS:
-                    short = key.removeprefix("transformer.").removeprefix("model.")
-                    stored[short] = Streamed(tuple(part.get_shape()), _blocks_of(path, key))
+    stored = _stored_arrays(name)
+    if config.tied and _OUTPUT_HEAD in stored and not _has_own_output_head(stored, config):
+        # Tied weights may be stored under either name, or under both.
+        stored.setdefault(_keys("tokens", config)[0], stored.pop(_OUTPUT_HEAD))
     try:
-        return _renamed(stored.__getitem__, config)
+        params = _renamed(stored.pop, config)
     except (KeyError, ValueError) as error:
         raise UsageError(
             f"the weights of {name} are damaged, or do not fit its config.json ({error!r}): "
             "fetch them again"
         ) from error
+    if stored:
+        raise UsageError(
+            f"the weights of {name} hold {min(stored)}, which the model of its config.json does "
+            f"not use ({len(stored)} such in all): use the config.json that they were saved with, "
+            "or remove those arrays from a copy"
+        )
+    return params
 
 
 def convert(published: Callable[[str], np.ndarray], config: Description) -> PyTree:
@@ -99,7 +113,7 @@ def as_published(params: PyTree, config: Any) -> dict[str, np.ndarray]:
             if "/qkv/" in name:  # all queries, all keys, all values
                 row = row.reshape(*row.shape[:-1], config.heads, 3, -1).swapaxes(-3, -2)
                 row = row.reshape(wanted.shape[1:])
-            prefix = "transformer." if not is_llama else "" if name == "output" else "model."
+            prefix = "" if key == _OUTPUT_HEAD else "model." if is_llama else "transformer."
             arrays[prefix + key] = np.ascontiguousarray(row.T if _is_turned(name, config) else row)
     return arrays
 
@@ -133,6 +147,8 @@ def _renamed(published: Callable[[str], Any], config: Any) -> PyTree:
 
 def _keys(name: str, config: Description) -> list[str]:
     """The published names of a leaf: one for each layer, if it is a stack."""
+    if name == "output":
+        return [_OUTPUT_HEAD]
     parts, stack = (LLAMA_PARTS, "layers") if isinstance(config, LlamaConfig) else (PARTS, "h")
     words = name.split("/")
     kind = "bias" if words[-1] == "bias" else "weight"
@@ -146,12 +162,38 @@ def _is_turned(name: str, config: Description) -> bool:
     return isinstance(config, LlamaConfig) and name.endswith("kernel")
 
 
+def _has_own_output_head(stored: dict[str, Streamed], config: Description) -> bool:
+    """Whether both an output head and an embedding table are stored, and they differ."""
+    head, table = stored.get(_OUTPUT_HEAD), stored.get(_keys("tokens", config)[0])
+    if head is None or table is None:
+        return False
+    return head.shape != table.shape or not all(map(np.array_equal, head.blocks(), table.blocks()))
+
+
+def _stored_arrays(name: str) -> dict[str, Streamed]:
+    """Every array in the model's files, not yet read, by its name without the model's prefix."""
+    stored = {}
+    for path in _weight_files(str(name)):
+        with _opened(path) as file:
+            parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            for key, part in parts.items():
+                if key.endswith(_BUFFERS):
+                    continue
+                if part.get_dtype() not in _FLOATS:
+                    raise UsageError(
+                        f"{name} stores {key} as {part.get_dtype()}: use a copy of the model "
+                        "that is not quantized, in float32, float16 or bfloat16"
+                    )
+                short = key.removeprefix("transformer.").removeprefix("model.")
+                stored[short] = Streamed(tuple(part.get_shape()), _blocks_of(path, key))
+    return stored
+
+
 def _weight_files(name: str) -> list[Path]:
-    try:
-        return [fetch(name, _WEIGHTS)]
-    except UsageError:  # a large model comes in several files, with an index
-        if (index := _hub.fetch_if_there(name, f"{_WEIGHTS}.index.json")) is None:
-            raise
+    """One file, or the files that an index lists, which is how a large model is published."""
+    single = _hub.fetch_if_there(name, _WEIGHTS)
+    if single or not (index := _hub.fetch_if_there(name, f"{_WEIGHTS}.index.json")):
+        return [fetch(name, _WEIGHTS)]  # This raises the error for a model with neither.
     try:
         files = sorted(set(_hub.read_json(index)["weight_map"].values()))
     except (KeyError, AttributeError, TypeError) as error:

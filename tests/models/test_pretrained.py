@@ -15,7 +15,7 @@ from ddpkit import UsageError
 from ddpkit.cli import main
 from ddpkit.data.documents import Source
 from ddpkit.data.token_files import tokens_of
-from ddpkit.models import pretrained
+from ddpkit.models import _hub, pretrained
 from ddpkit.models.gpt import gpt_logits
 from ddpkit.models.sampling import generate
 from ddpkit.training import TrainConfig, convert, load_model, load_pretrained, resume, train
@@ -44,7 +44,7 @@ def llama(tmp_path):
 def distilgpt2():
     try:
         return load_pretrained(DISTILGPT2)
-    except pretrained.Unavailable as error:
+    except _hub.Unavailable as error:
         pytest.skip(str(error))
 
 
@@ -187,8 +187,6 @@ def test_a_field_that_we_do_not_implement_is_refused_by_name(llama, field, value
 
 def test_gpt2s_fields_are_named_too(folder):
     assert pretrained.read_config(edit_config(folder, n_inner=32)).width == 8
-    with pytest.warns(UserWarning, match="the field my_note"):
-        pretrained.read_config(edit_config(folder, my_note="hello"))
     with pytest.raises(UsageError, match="has n_inner 24, and our model 32"):
         load_pretrained(edit_config(folder, n_inner=24))
 
@@ -288,18 +286,6 @@ def test_a_published_tokenizer_serves_a_new_model(folder, tmp_path):
     assert tokenizer.decode(tokens_of(Source.find(config.data), tokenizer).ids) == f"{TEXT}#{TEXT}"
     with pytest.raises(UsageError, match="leave out --tokenizer"):
         TrainConfig(tokenizer="gpt2", init_from="gpt2")
-
-
-def test_no_network_and_no_extra_are_explained(monkeypatch):
-    def offline(*_):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    with pytest.raises(pretrained.Unavailable, match="no route"):
-        load_pretrained(DISTILGPT2)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(UsageError, match=r"\.\[gpt2\]"):
-        load_pretrained(DISTILGPT2)
 
 
 @pytest.mark.system
