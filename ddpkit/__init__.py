@@ -4,7 +4,7 @@ import sys
 
 import lazy_loader
 
-from ddpkit import _cuda_plugin, _released  # noqa: F401 (it keeps released import paths working)
+from ddpkit import _cuda_plugin
 
 # The public names are listed in __init__.pyi and load on first use, so `import ddpkit` is instant.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

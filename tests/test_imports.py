@@ -47,14 +47,7 @@ def imported(path):
                     yield name if name in MODULES else name.rpartition(".")[0] or "__init__"
 
 
-IMPORTS = {
-    name: set(imported(path)) for name, path in MODULES.items() if not name.startswith("_released")
-}
-
-
-def test_only_one_line_of_the_library_knows_the_adapters():
-    users = {name for name, needs in IMPORTS.items() if any("_released" in n for n in needs)}
-    assert users == {"strategies._core.strategy"}
+IMPORTS = {name: set(imported(path)) for name, path in MODULES.items()}
 
 
 def test_no_import_points_upward_or_sideways():
@@ -63,20 +56,13 @@ def test_no_import_points_upward_or_sideways():
         for name, needs in IMPORTS.items()
         for need in needs
         for mine, theirs in [(name.partition(".")[0], need.partition(".")[0])]
-        if theirs not in (mine, "_released") and HEIGHT.get(theirs, 1) >= HEIGHT[mine]
+        if theirs != mine and HEIGHT.get(theirs, 1) >= HEIGHT[mine]
     ]
     assert not wrong
 
 
 def test_there_is_no_cycle():
     graphlib.TopologicalSorter(IMPORTS).prepare()
-
-
-def test_the_library_uses_no_released_path_itself():
-    from ddpkit._released import MOVED
-
-    sources = "".join(MODULES[name].read_text(encoding="utf-8") for name in IMPORTS)
-    assert not [old for old in MOVED if f"ddpkit.{old} " in sources]
 
 
 def test_only_compat_reaches_into_jax():

@@ -1,5 +1,7 @@
 """`check` must pass what is right, fail what is wrong, and name the cause."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from jax import lax
 
 import ddpkit
 from ddpkit.models.layered import LayeredModel
-from ddpkit.strategies.ddp import DDP
+from ddpkit.strategies.zero import zero1
 
 RNG = np.random.default_rng(0)
 PARAMS = {"w": RNG.normal(size=3).astype(np.float32), "b": np.float32(0.3)}
@@ -71,11 +73,12 @@ def test_one_random_key_on_every_device(devices):
 
 
 def test_an_update_that_goes_wrong_after_a_right_gradient(devices):
-    class Shrinking(DDP):
-        def for_optimizer(self, state):
-            return jax.tree.map(lambda x: (x * 0.99).astype(x.dtype), state)
+    def shrinking(params, layouts):
+        return jax.tree.map(lambda x: 0.99 * x, zero1().share(params, layouts))
 
-    report = ddpkit.check(Shrinking(loss_fn, optax.sgd(0.1), devices[:4]), PARAMS, BATCH)
+    techniques = [replace(zero1(), share=shrinking)]
+    strategy = ddpkit.parallelize(loss_fn, optax.sgd(0.1), techniques, devices[:3])
+    report = ddpkit.check(strategy, PARAMS, BATCH)
     assert not report and "the gradients agree" in report.cause
 
 

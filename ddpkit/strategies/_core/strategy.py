@@ -14,7 +14,6 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ddpkit._released.hooks import ReleasedHooks
 from ddpkit.devices import Device, has_bfloat16
 from ddpkit.errors import UsageError
 from ddpkit.options import COMMON, STATEFUL, LossFn, Options
@@ -41,7 +40,7 @@ from ddpkit.strategies.ddp import chosen_all_reduce, data_parallel
 from ddpkit.strategies.technique import Technique
 
 
-class Strategy(ReleasedHooks):
+class Strategy:
     """A way to run a training step on devices. Make one with `parallelize`.
 
     - `step(state, batch)` gives the next state and a dict of metrics.
