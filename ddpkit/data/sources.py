@@ -1,12 +1,14 @@
 """Where the text comes from: Python's own documentation, Tiny Shakespeare, or a file."""
 
 import os
+import warnings
 from pathlib import Path
 
-from ddpkit.data.text_files import read_text_file
+from ddpkit.data.file_formats import Counts, documents_in
 from ddpkit.errors import UsageError
 
 BUILT_IN = ("python-docs", "shakespeare")
+SIZE_LIMIT = 2 * 10**9  # bytes that `load_text` holds in memory; a run streams its data
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/"
     "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
@@ -14,22 +16,44 @@ SHAKESPEARE_URL = (
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
-def load_text(source: str | Path = "python-docs") -> str:
-    """The text of "python-docs", "shakespeare" or a file."""
-    return "".join(load_pieces(source))
+def load_text(source: str | Path = "python-docs", text_field: str = "text") -> str:
+    """The text of "python-docs", "shakespeare" or a file. A blank line separates records."""
+    return "".join(load_pieces(source, text_field))
 
 
-def load_pieces(source: str | Path) -> list[str]:
-    """`load_text` in consecutive pieces, which take less memory than one long string."""
+def load_pieces(source: str | Path, text_field: str = "text") -> list[str]:
+    """`load_text` in chunks. One emoji makes a whole string take four bytes a character."""
     if source == "python-docs":
         return [python_docs()]
-    if source == "shakespeare":
-        return read_text_file(fetch_shakespeare())
-    if not Path(source).expanduser().exists():
+    path = fetch_shakespeare() if source == "shakespeare" else existing_path(source)
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder: put the text in one file and give its name")
+    if (size := path.stat().st_size) > SIZE_LIMIT:
         raise UsageError(
-            f"there is no file {str(source)!r}: give a text file, python-docs or shakespeare"
+            f"{path} is too large: it has {size:,} bytes and the limit is {SIZE_LIMIT:,} "
+            f"({SIZE_LIMIT / 1e9:g} GB); use a part of it"
         )
-    return read_text_file(Path(source).expanduser())
+    counts = Counts()
+    documents = documents_in(path, text_field, counts)
+    chunks = [chunk for document in documents for chunk in ("\n\n", *document)]
+    if not chunks:
+        raise UsageError(f"{path} is empty: give a file with some text in it")
+    if counts.windows_1252_files:
+        warnings.warn(f"{path} is not UTF-8: reading it as Windows-1252", stacklevel=2)
+    return chunks[1:]
+
+
+def existing_path(name: str | Path) -> Path:
+    """The file or folder that `name` stands for."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise UsageError(
+            f"there is no file {str(name)!r}: give the path of your data, python-docs or "
+            "shakespeare"
+        )
+    if not (path.is_file() or path.is_dir()):
+        raise UsageError(f"{path} is not a regular file: save the text in a file and give its name")
+    return path
 
 
 def python_docs() -> str:

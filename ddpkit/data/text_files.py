@@ -1,134 +1,130 @@
-"""Read a text file as people save it: any usual encoding, any line ends."""
+"""Stream a text file in any supported encoding, with any line ends."""
 
 import codecs
+import gzip
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
 
 from ddpkit.errors import UsageError
 
-SIZE_LIMIT = 2 * 10**9  # bytes of a text that is held in memory; a run streams its own
-PIECE = 2**20  # characters read at a time
+CHUNK = 2**20  # characters read at a time
+UTF_8 = "utf-8-sig"  # also reads UTF-8 that has no byte-order mark
+WINDOWS_1252 = "cp1252"
 
-# UTF-32 comes first, because one of its marks begins with one of UTF-16's.
-_BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
-# How files begin that hold text and are not plain text. The first three can pass for it.
-_FORMATS = {
+_SAMPLE = 2**20  # bytes that are examined to identify a file's format and encoding
+# The first bytes of files that contain text but are not plain text.
+_SIGNATURES = {
     b"{\\rtf": "Rich Text Format (RTF)",
     b"%PDF-": "PDF",
     b"%!PS": "PostScript",
-    b"PK\x03\x04": "a ZIP archive, as .docx, .odt and .epub are",
+    b"PK\x03\x04": "a ZIP archive (such as .docx, .xlsx or .epub)",
     b"\xd0\xcf\x11\xe0": "a Word or Excel document",
     b"\x1f\x8b": "compressed with gzip",
     b"PAR1\x15": "Parquet",
 }
-# Someone may want a model of the markup itself, so these are only warned of.
-_MARKUP = {
-    r"(?i)\s*<(!doctype html|html)": "HTML",
-    r"\s*<\?xml": "XML",
-    r'\s*\{\s*"cells":': "a Jupyter notebook",
-}
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _CONTROL_BYTES = re.compile(rb"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
 
 
 class NoText(UsageError):
-    """A file is empty, or of another kind. In a folder of text files it is passed over."""
+    """A file has no text to train on. In a folder it is left out, and counted under `reason`."""
+
+    def __init__(self, message: str, reason: str = "not text") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
-def read_text_file(path: Path) -> list[str]:
-    """The file's text in consecutive pieces, with "\\n" for every kind of line end."""
-    if path.is_file() and (size := path.stat().st_size) > SIZE_LIMIT:
+def open_file(path: Path, mode: str = "rt", **options: Any) -> IO[Any]:
+    """`open`, which also decompresses a file named .gz."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, mode, **options)
+
+
+def chunks(file: IO[str]) -> Iterator[str]:
+    """An open file's text, in chunks that end at a line end. The file is closed at the end."""
+    # A subword tokenizer encodes each chunk alone, so stored runs depend on these boundaries.
+    with file:
+        yield from iter(lambda: file.read(CHUNK) + file.readline(CHUNK), "")
+
+
+def encoding_of(path: Path) -> str:
+    """The encoding in which the whole file decodes. It is an error if the file is not text."""
+    with open_file(path, "rb") as file:
+        require_text_start(path, file.read(_SAMPLE))
+    if decodes(path, open_file(path, encoding=UTF_8)):
+        return UTF_8
+
+    sample = _non_ascii_sample(path)
+    supported = ["utf_16", "utf_32", WINDOWS_1252]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=supported).best()
+    # Nearly any bytes are valid Windows-1252, and that includes damaged UTF-8.
+    if _is_mostly_utf_8(sample) and not sample.startswith(_WIDE_MARKS):
+        with open_file(path, encoding=UTF_8, errors="replace") as file:
+            number = next(number for number, line in enumerate(file, 1) if "\ufffd" in line)
         raise UsageError(
-            f"{path} is too large: it has {size:,} bytes and the limit is {SIZE_LIMIT:,} "
-            f"({SIZE_LIMIT / 1e9:g} GB); use a part of it"
+            f"{path}, line {number}: the file was cut off or mixes encodings; save it again as "
+            "UTF-8"
         )
-    return list(stream_text_file(path))
+    if match is None or not decodes(path, open_file(path, encoding=match.encoding)):
+        raise UsageError(
+            f"{path} is damaged, or is in an encoding other than UTF-8, UTF-16, UTF-32 and "
+            "Windows-1252: save it as UTF-8"
+        )
+    return match.encoding
 
 
-def stream_text_file(path: Path) -> Iterator[str]:
-    """`read_text_file`, one piece at a time. All of the file is checked before this returns."""
-    marked = marked_encoding(path)
-    encoding = marked or "utf-8"
-    if not _decodes(path, encoding):
-        if marked:
-            raise UsageError(
-                f"{path} is binary or damaged: it starts as {marked.removesuffix('-sig').upper()} "
-                "but does not go on as such; save it again as UTF-8"
-            )
-        encoding = _windows_encoding(path)
-    for start, name in _MARKUP.items():
-        if re.match(start, next(_pieces(path, encoding))):
-            advice = "its markup will be learned too. If you want only the words, save them as .txt"
-            warnings.warn(f"{path} is {name}, not plain text: {advice}", stacklevel=2)
-    return _pieces(path, encoding)
-
-
-def marked_encoding(path: Path) -> str | None:
-    """The encoding that a byte-order mark names, or an error if the file does not start as text."""
-    if not path.is_file():
-        kind = "a folder" if path.is_dir() else "not a regular file"
-        raise UsageError(f"{path} is {kind}: put the text in one file and give its name")
-    with path.open("rb") as file:
-        head = file.read(PIECE)
-    for signature, name in _FORMATS.items():
-        if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(signature):
-            raise NoText(f"{path} is {name}, not plain text: save its text as UTF-8 in a .txt")
-    marked = [name for marks, name in _BYTE_ORDER_MARKS.items() if head.startswith(marks)]
-    if not marked and (b"\0" in head or len(_CONTROL_BYTES.findall(head)) > len(head) / 20):
+def require_text_start(path: Path, start: bytes) -> None:
+    """Raise `NoText` if a file's first bytes are those of a document format or a binary file."""
+    for signature, name in _SIGNATURES.items():
+        if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(signature):
+            message = f"{path} is {name}, not plain text: save its text as UTF-8 in a .txt"
+            raise NoText(message, name)
+    if start.startswith((codecs.BOM_UTF8, *_WIDE_MARKS)):
+        return
+    if b"\0" in start or len(_CONTROL_BYTES.findall(start)) > len(start) / 20:
         raise _binary(path)
-    return marked[0] if marked else None
 
 
-def _pieces(path: Path, encoding: str) -> Iterator[str]:
-    # Pieces, because one emoji makes Python store a whole string at four bytes a character.
-    with path.open(encoding=encoding) as file:
-        yield from iter(lambda: file.read(PIECE) + file.readline(PIECE), "")
-
-
-def _decodes(path: Path, encoding: str) -> bool:
+def decodes(path: Path, file: IO[str]) -> bool:
+    """Whether all of the open file decodes. Raises `NoText` if it is blank or has a zero byte."""
     blank = True
     try:
-        for piece in _pieces(path, encoding):
-            if "\0" in piece:
+        for chunk in chunks(file):
+            if "\0" in chunk:
                 raise _binary(path)
-            blank = blank and piece.isspace()
+            blank = blank and chunk.isspace()
     except UnicodeError:
         return False
     if blank:
-        raise NoText(f"{path} is empty: give a file with some text in it")
+        raise NoText(f"{path} is empty: give a file with some text in it", "empty")
     return True
 
 
-def _windows_encoding(path: Path) -> str:
-    """Nearly any bytes are valid Windows-1252, so first rule out what it would garble."""
-    good = bad = total = 0
-    with path.open(encoding="utf-8", errors="replace") as file:
-        while piece := file.read(PIECE):
-            total += len(piece)
-            bad += piece.count("\ufffd")
-            good += len(piece) - len(piece.encode("ascii", "ignore")) - piece.count("\ufffd")
-    if good > bad:
-        raise UsageError(
-            f"{path} is UTF-8 with {bad:,} invalid characters: it was cut off or mixes "
-            "encodings; save it again as UTF-8"
-        )
-    # Western languages are mostly ASCII; Cyrillic, Greek or Japanese code pages are not.
-    if bad >= 0.3 * total or not _decodes(path, "cp1252"):
-        raise UsageError(
-            f"{path} is binary, or text in an encoding other than UTF-8, UTF-16 and "
-            "Windows-1252: save it as UTF-8"
-        )
-    warnings.warn(f"{path} is not UTF-8: reading it as Windows-1252", stacklevel=2)
-    return "cp1252"
+def _non_ascii_sample(path: Path) -> bytes:
+    """The first block of the file that is not ASCII, which would fit any encoding."""
+    with open_file(path, "rb") as file:
+        blocks = iter(lambda: file.read(_SAMPLE), b"")
+        sample: bytes = next(block for block in blocks if not block.isascii())
+    # End a long sample on ASCII bytes, so that it does not end inside a UTF-16 character.
+    end = len(sample)
+    while end > _SAMPLE // 2 and not sample[end - 4 : end].isascii():
+        end -= 4
+    return sample[:end]
 
 
-def _binary(path: Path) -> UsageError:
+def _is_mostly_utf_8(sample: bytes) -> bool:
+    invalid = sample.decode(errors="replace").count("\ufffd")
+    valid = len(re.findall(r"[^\x00-\x7f]", sample.decode(errors="ignore")))
+    return valid > invalid
+
+
+def _binary(path: Path) -> NoText:
     return NoText(
         f"{path} is binary, not text (or is UTF-16 with no byte-order mark): "
-        "save it as plain text in UTF-8"
+        "save it as plain text in UTF-8",
+        "binary",
     )

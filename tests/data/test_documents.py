@@ -85,7 +85,7 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path):
 
 
 def test_one_text_file_keeps_its_tokens_and_its_split(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "PIECE", 2**16)
+    monkeypatch.setattr(text_files, "CHUNK", 2**16)
     (tmp_path / "text.txt").write_text("Many devices.\n\nOne answer.\n" * 100_000)
     tokenizer = CharTokenizer(characters_of(source := Source.find(tmp_path / "text.txt")))
     mapped = Corpus.read(source, tokenizer, 8)
@@ -133,7 +133,7 @@ def test_a_cache_that_cannot_be_made_is_done_without(kept, monkeypatch):
 
 def test_memory_does_not_grow_with_the_corpus(kept, monkeypatch):
     monkeypatch.setattr(token_files, "_GROUP", 2**14)
-    monkeypatch.setattr(text_files, "PIECE", 2**14)
+    monkeypatch.setattr(text_files, "CHUNK", 2**14)
     kept.write_text((json.dumps({"text": "plain words " * 100}) + "\n") * 8000)
     tracemalloc.start()
     Corpus.read(source := Source.find(kept), CharTokenizer(characters_of(source)), 8).batch(1, 4, 0)

@@ -8,7 +8,7 @@ import pytest
 from ddpkit import UsageError
 from ddpkit.data import text_files
 from ddpkit.data.corpus import Corpus
-from ddpkit.data.sources import load_pieces, load_text
+from ddpkit.data.sources import SIZE_LIMIT, load_pieces, load_text
 from ddpkit.data.tokenizers import CharTokenizer
 
 TEXT = "“Déjà vu,” she said – it cost €5.\n\tThen a second line.\n" * 20
@@ -35,10 +35,10 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("piece", [7, text_files.PIECE])
+@pytest.mark.parametrize("piece", [7, text_files.CHUNK])
 @pytest.mark.parametrize("form", SAME)
 def test_every_usual_form_gives_the_same_text(saved, monkeypatch, form, piece):
-    monkeypatch.setattr(text_files, "PIECE", piece)
+    monkeypatch.setattr(text_files, "CHUNK", piece)
     assert load_text(saved(SAME[form])) == TEXT
 
 
@@ -53,7 +53,7 @@ REFUSED = {
     "only blanks": (b" \r\n\n", "empty"),
     "random bytes": (np.random.default_rng(0).bytes(5000), "binary"),
     "control bytes": (bytes(range(1, 128)) * 9, "binary"),
-    "a late zero": (b"a" * (text_files.PIECE + 9) + b"\0", "binary"),
+    "a late zero": (b"a" * (text_files.CHUNK + 9) + b"\0", "binary"),
     "utf-16 unmarked": (TEXT.encode("utf-16-le"), "no byte-order mark"),
     "utf-16 cut": (TEXT.encode("utf-16")[:-1], "damaged"),
     "utf-8 cut": (TEXT.encode() + "€".encode()[:2], "cut off"),
@@ -74,13 +74,13 @@ def test_a_folder_a_missing_file_and_a_huge_one_are_refused(tmp_path):
     with pytest.raises(UsageError, match=r"no file .*python-docs or shakespeare"):
         load_text(tmp_path / "missing.txt")
     with (tmp_path / "huge.txt").open("wb") as file:
-        file.truncate(text_files.SIZE_LIMIT + 1)  # sparse, so it takes no space
+        file.truncate(SIZE_LIMIT + 1)  # sparse, so it takes no space
     with pytest.raises(UsageError, match=r"too large.*2 GB"):
         load_text(tmp_path / "huge.txt")
 
 
 def test_memory_stays_within_four_times_the_file(saved, monkeypatch):
-    monkeypatch.setattr(text_files, "PIECE", 2**14)
+    monkeypatch.setattr(text_files, "CHUNK", 2**14)
     path = saved(("One emoji 🙂 widens a whole string.\n" + "plain words\n" * 300_000).encode())
     tracemalloc.start()
     try:
