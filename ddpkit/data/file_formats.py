@@ -15,8 +15,8 @@ _RECORD_READERS = {
     ".json": records.json_texts,
     ".jsonl": records.json_texts,
     ".ndjson": records.json_texts,
-    ".csv": records.csv_texts,
-    ".tsv": records.tsv_texts,
+    ".csv": records.table_texts,
+    ".tsv": records.table_texts,
 }
 # Structured formats that would pass for text, by their suffix and by how they start.
 _STRUCTURED_SUFFIXES = {
@@ -64,6 +64,10 @@ def documents_in(path: Path, text_field: str, counts: Counts) -> Iterator[Iterab
         encoding = encoding_of(path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{path} is damaged or not gzip ({error}): copy it again") from None
+    except NoText as error:
+        if has_records(path, text_field) and error.reason != "empty":
+            raise UsageError(str(error)) from None  # a damaged shard must not be just left out
+        raise
 
     if has_records(path, text_field):
         yield from _non_empty(_RECORD_READERS[suffix](path, encoding, text_field), counts)

@@ -2,7 +2,9 @@
 
 import csv
 import json
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -31,7 +33,7 @@ def json_texts(path: Path, encoding: str, field: str) -> Iterator[str]:
             except UsageError as error:
                 # One object without the field is a file of settings, such as dataset_info.json.
                 is_alone = number == 0 and not is_array and next(records, None) is None
-                if is_alone and ".json" in path.suffixes:
+                if is_alone and path.suffix.lower() == ".json":
                     raise NoText(str(error), "JSON without records") from None
                 raise
 
@@ -41,25 +43,22 @@ def json_line_texts(path: Path, file: IO[str], field: str) -> Iterator[str]:
     return (_text_of(record, field, place) for place, record in _json_lines(path, file))
 
 
-def csv_texts(path: Path, encoding: str, field: str) -> Iterator[str]:
-    """The texts of a CSV file. Spreadsheets in many countries write semicolons for its commas."""
+def table_texts(path: Path, encoding: str, field: str) -> Iterator[str]:
+    """The texts of a CSV or TSV file. The header shows which delimiter it has."""
+    csv.field_size_limit(_LONGEST_CELL)
     with open_file(path, encoding=encoding) as file:
         header = next(line for line in file if line.strip())
-    delimiter = next(
-        (each for each in ",;\t" if field in _names(next(csv.reader([header], delimiter=each)))),
-        ",",
-    )
-    return _column(path, encoding, field, delimiter=delimiter)
-
-
-def tsv_texts(path: Path, encoding: str, field: str) -> Iterator[str]:
-    """The texts of a TSV file. Some programs quote cells as in CSV, and others never quote."""
-    try:
-        for _ in _column(path, encoding, field, delimiter="\t"):
-            pass
-    except UsageError:
-        return _column(path, encoding, field, delimiter="\t", quoting=csv.QUOTE_NONE)
-    return _column(path, encoding, field, delimiter="\t")
+    # Spreadsheets in many countries write semicolons. A lone column goes by the file's suffix.
+    delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
+    delimiter = max(delimiters, key=lambda each: len(next(csv.reader([header], delimiter=each))))
+    column = partial(_column, path, encoding, field, delimiter=delimiter)
+    if delimiter == "\t":
+        # Many programs write TSV without quoting. A file that breaks the quoting rules is theirs.
+        try:
+            deque(column(), maxlen=0)
+        except UsageError:
+            return column(quoting=csv.QUOTE_NONE)
+    return column()
 
 
 def parquet_texts(path: Path, field: str) -> Iterator[str]:
@@ -111,15 +110,16 @@ def _json_values(path: Path, file: IO[str], prefix: str) -> Iterator[tuple[str, 
 
 
 def _column(path: Path, encoding: str, field: str, **dialect: Any) -> Iterator[str]:
-    """The cells below the header `field`."""
-    csv.field_size_limit(_LONGEST_CELL)
+    """The cells below the header `field`, which may be in another case."""
     remedy = "put quotes around each text, and double the quotes inside it"
     with open_file(path, encoding=encoding) as file:
         reader = csv.reader(file, strict=True, **dialect)
         rows = (row for row in reader if any(map(str.strip, row)))
         try:
-            names = _names(next(rows, []))
-            _require_field(field, names, f"{path}, line {reader.line_num}")
+            names = [name.strip() for name in next(rows, [])]
+            if field not in names:
+                names = [field if name.lower() == field.lower() else name for name in names]
+            _require_field(field, names, f"{path}, line {reader.line_num}, the header row")
             for row in rows:
                 if len(row) != len(names):
                     raise UsageError(
@@ -129,10 +129,6 @@ def _column(path: Path, encoding: str, field: str, **dialect: Any) -> Iterator[s
                 yield row[names.index(field)]
         except csv.Error as error:
             raise UsageError(f"{path}, line {reader.line_num}: {error}: {remedy}") from None
-
-
-def _names(header: Sequence[str]) -> list[str]:
-    return [name.strip() for name in header]
 
 
 def _text_of(record: Any, field: str, place: str) -> str:

@@ -62,7 +62,7 @@ def encoding_of(path: Path) -> str:
     supported = ["utf_16", "utf_32", WINDOWS_1252]
     match = charset_normalizer.from_bytes(sample, cp_isolation=supported).best()
     # Nearly any bytes are valid Windows-1252, and that includes damaged UTF-8.
-    if _is_mostly_utf_8(sample) and not sample.startswith(_WIDE_MARKS):
+    if _is_damaged_utf_8(sample):
         with open_file(path, encoding=UTF_8, errors="replace") as file:
             number = next(number for number, line in enumerate(file, 1) if "\ufffd" in line)
         raise UsageError(
@@ -116,7 +116,9 @@ def _non_ascii_sample(path: Path) -> bytes:
     return sample[:end]
 
 
-def _is_mostly_utf_8(sample: bytes) -> bool:
+def _is_damaged_utf_8(sample: bytes) -> bool:
+    if sample.startswith((codecs.BOM_UTF8, *_WIDE_MARKS)):
+        return sample.startswith(codecs.BOM_UTF8)
     invalid = sample.decode(errors="replace").count("\ufffd")
     valid = len(re.findall(r"[^\x00-\x7f]", sample.decode(errors="ignore")))
     return valid > invalid

@@ -1,6 +1,8 @@
 import json
 import os
+import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,79 +11,124 @@ from ddpkit import UsageError
 from ddpkit.data import text_files, token_files
 from ddpkit.data.corpus import MOST_HELD_OUT, Corpus
 from ddpkit.data.documents import Source
+from ddpkit.data.file_formats import Counts
 from ddpkit.data.sources import load_pieces
-from ddpkit.data.token_files import characters_of, tokens_of
+from ddpkit.data.token_files import characters_of
 from ddpkit.data.tokenizers import CharTokenizer
 from ddpkit.training import TrainConfig, resume, train
 
-DOCUMENTS = ["Déjà vu.\nAgain \u2028 and again.", "企鹅 🐧", "The end."]
-LINES = "".join(json.dumps({"id": 1, "text": x}, ensure_ascii=False) + "\n" for x in DOCUMENTS)
+RUN_JSON = json.dumps({"format_version": 2, "config": {}, "data_sha256": "0"}).encode()
 
 
-def text_of(path, field="text"):
-    source = Source.find(path, field)
-    tokenizer = CharTokenizer(characters_of(source))
-    return tokenizer.decode(tokens_of(source, tokenizer).ids)
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
-SAME = {
-    "plain": LINES.encode(),
-    "escaped": "".join(json.dumps({"text": x}) + "\n" for x in DOCUMENTS).encode(),
-    "windows": LINES.replace("}\n", "}\r\n").encode("utf-8-sig"),
-    "utf-16": LINES.encode("utf-16"),
-    "no last line end": LINES.rstrip().encode(),
-    "blank lines and texts": LINES.replace("}\n", '}\n\n{"text": ""}\n').encode(),
-    "joined files": LINES.replace("}\n{", "}\n\ufeff{").encode(),
-}
+def read(path, validation=None):
+    """The documents, and the report."""
+    source, counts = Source.find(path, exclude=validation and Source.find(validation)), Counts()
+    return ["".join(document) for document in source.documents(counts)], source.report(counts)
 
 
-@pytest.mark.parametrize("form", SAME)
-def test_json_lines_are_documents_with_a_blank_line_between(form, tmp_path):
-    (tmp_path / "data.JSONL").write_bytes(SAME[form])
-    assert text_of(tmp_path / "data.JSONL") == "\n\n".join(DOCUMENTS)
+def test_a_folder_is_read_in_order_and_what_is_left_out_is_counted(tmp_path):
+    files = {"b.md": b"two\r\n", "a/z.txt": "one".encode("utf-16")}
+    files |= {"c.jsonl": b'{"text": "three"}\n{"text": ""}', "caf.txt": b"A caf\xe9"}
+    files |= {".DS_Store": b"x", ".git/HEAD": b"x", "Thumbs.db": b"x", "e.txt": b""}
+    files |= {f"d{i:02}.png": b"\0" for i in range(12)} | {"page.html": b"<p>"}
+    files |= {"earlier/run.json": RUN_JSON, "earlier/metrics.jsonl": b'{"step": 1}'}
+    write(tmp_path, files)
+    (tmp_path / "a/circle").symlink_to(tmp_path)
+    (tmp_path / "gone").symlink_to(tmp_path / "missing")
+    assert read(tmp_path) == (
+        ["one", "two\n", "three", "A café"],
+        f"Read 4 documents from {tmp_path}, in 4 files (1 file as Windows-1252). Left out "
+        ".DS_Store and 2 more (hidden); circle (a link to a parent folder); earlier (a run "
+        "folder); gone (a broken link or a special file); d00.png and 11 more (binary); e.txt "
+        "(empty); page.html (HTML); 1 empty record.",
+    )
+
+
+@pytest.mark.parametrize("settings", [b'{"trial": 3}', b'{\n "trial": 3\n}\n'])
+def test_another_programs_run_json_hides_nothing(tmp_path, settings):
+    write(tmp_path, {"lab/run.json": settings, "lab/notes.txt": b"notes"})
+    documents, report = read(tmp_path)
+    assert documents == ["notes"]
+    assert report.endswith("Left out run.json (JSON without records).")
+
+
+def test_the_stored_runs_are_recognised_as_run_folders():
+    stored = Path(__file__).parents[1] / "training/stored_runs"
+    runs = sorted(str(path.parent) for path in stored.glob("*/run.json"))
+    assert len(runs) >= 3
+    assert sorted(Source.find(stored).left_out["a run folder"]) == runs
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    ("name", "content", "cause"),
     [
-        (b'{"text": "cut', "not JSON"),
-        (b"[" * 100_000, "not JSON"),
-        (b'["text"]', "no object"),
-        (b'{"body": "x"}', r"no 'text', only \['body'\].*--text-field"),
-        (b'{"text": null}', "is null: give a string"),
-        (b'{"text": "caf\xe9"}', "UTF-8"),
+        ("f.txt", "€€€".encode()[:-1], "cut off"),
+        ("f.csv", b"id,body\n1,words", "no 'text'"),
+        ("f.jsonl", b'{"text": "words"}\n\0\0\0', "binary"),
     ],
-    ids=range(6),
 )
-def test_a_malformed_line_is_named_by_file_and_number(line, cause, tmp_path):
-    (tmp_path / "a.txt").write_text("fine")
-    (tmp_path / "b.jsonl").write_bytes(LINES.encode() + b"\n" + line + b"\n")
-    with pytest.raises(UsageError, match=rf"b\.jsonl, line 5: .*{cause}"):
-        text_of(tmp_path)
+def test_a_file_whose_text_cannot_be_read_stops_a_folder(tmp_path, name, content, cause):
+    write(tmp_path, {"a.txt": b"fine", name: content})
+    with pytest.raises(UsageError, match=f"{name}.*{cause}"):
+        read(tmp_path)
 
 
-def test_another_field_or_none(tmp_path):
-    (tmp_path / "data.jsonl").write_text(line := '{"body": "words"}\n')
-    assert text_of(tmp_path / "data.jsonl", "body") == "words"
-    assert text_of(tmp_path / "data.jsonl", "") == line
-
-
-def test_a_folder_is_read_in_order_without_its_clutter(tmp_path):
-    files = {"b.md": b"two\r\n", "a/z.txt": "one".encode("utf-16"), "c.jsonl": b'{"text": "three"}'}
-    files |= {".DS_Store": b"x", ".git/HEAD": b"x", "Thumbs.db": b"x", "d.png": b"\0", "e.txt": b""}
-    files |= {"earlier/run.json": b"{}", "earlier/metrics.jsonl": b'{"step": 1}'}
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "a/circle").symlink_to(tmp_path)
-    with pytest.warns(UserWarning, match=r"leaving out 2 file.*d\.png"):
-        assert text_of(tmp_path) == "one\n\ntwo\n\n\nthree"
-    (tmp_path / "f.txt").write_bytes("€€€".encode()[:-1])
-    with pytest.raises(UsageError, match=r"f\.txt.*cut off"):
-        text_of(tmp_path)
-    (tmp_path / "nothing").mkdir()
+def test_a_folder_without_text_is_refused_with_what_it_has(tmp_path):
     with pytest.raises(UsageError, match="has no text"):
-        text_of(tmp_path / "nothing")
+        read(tmp_path)
+    write(tmp_path, {"paper.pdf": b"%PDF-1.4"})
+    with pytest.raises(UsageError, match=r"has no text.*paper\.pdf \(PDF\)"):
+        read(tmp_path)
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    """The training file has the size of the validation file, and other bytes."""
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"data/train.txt": b"train", "held/val.txt": b"valid"})
+    return tmp_path
+
+
+@pytest.mark.parametrize("place", ["data/val.txt", "data/a/b/val.txt"])
+@pytest.mark.parametrize("make", [shutil.copy, os.symlink, os.link])
+@pytest.mark.parametrize("validation", ["held", "held/val.txt", None])
+def test_validation_data_in_the_training_folder_is_left_out(corpus, place, make, validation):
+    Path(place).parent.mkdir(parents=True, exist_ok=True)
+    make(corpus / "held/val.txt", place)
+    assert read("data", validation or corpus / place) == (
+        ["train"],
+        "Read 1 document from data, in 1 file. Left out val.txt (validation data).",
+    )
+
+
+@pytest.mark.parametrize("make", [shutil.copytree, os.symlink])
+def test_a_validation_folder_in_the_training_folder_is_left_out(corpus, make):
+    write(corpus, {"held/deeper/more.txt": b"more"})
+    make(corpus / "held", "data/inner")
+    assert read("data", "data/inner")[0] == read("data", "held")[0] == ["train"]
+    assert read("data")[0] == ["more", "valid", "train"]
+
+
+@pytest.mark.parametrize(
+    ("data", "validation"),
+    [
+        ("data/train.txt", "data/train.txt"),
+        ("data/train.txt", "copy.txt"),
+        ("data/train.txt", "data"),
+        ("data", "."),
+        ("python-docs", "python-docs"),
+    ],
+)
+def test_training_data_that_is_all_validation_data_is_refused(corpus, data, validation):
+    shutil.copy("data/train.txt", "copy.txt")
+    with pytest.raises(UsageError, match="nothing is left to train on"):
+        read(data, validation)
 
 
 def test_one_text_file_keeps_its_tokens_and_its_split(tmp_path, monkeypatch):
@@ -98,48 +145,18 @@ def test_one_text_file_keeps_its_tokens_and_its_split(tmp_path, monkeypatch):
     assert np.array_equal(part, held.batch(3, 4, 0)["inputs"] * np.c_[[0, 0, 1, 0]])
 
 
-@pytest.fixture
-def kept(tmp_path, monkeypatch):
+def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+    path = tmp_path / "data.jsonl"
     monkeypatch.setenv("DDPKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(token_files, "WORTH_KEEPING", 0)
-    (tmp_path / "data.jsonl").write_text(LINES, encoding="utf-8")
-    return tmp_path / "data.jsonl"
-
-
-def test_tokens_are_kept_until_the_source_changes(kept, monkeypatch):
-    first, before = text_of(kept), kept.stat()
-    with monkeypatch.context() as patch:
-        patch.setattr(Source, "documents", None)
-        assert text_of(kept) == first
-    files = set(kept.parent.glob("cache/tokens/*"))
-    kept.write_text(LINES.replace("The end", "The den"), encoding="utf-8")
-    os.utime(kept, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would leave it
-    assert text_of(kept) == first.replace("The end", "The den")
-    assert set(kept.parent.glob("cache/tokens/*")) == files
-
-
-@pytest.mark.parametrize("suffix", ["tokens", "json"])
-def test_a_cache_that_was_cut_short_is_made_again(kept, suffix):
-    first = text_of(kept)
-    for path in kept.parent.glob(f"cache/tokens/*.{suffix}"):
-        path.write_bytes(path.read_bytes()[:9])
-    assert text_of(kept) == first
-
-
-def test_a_cache_that_cannot_be_made_is_done_without(kept, monkeypatch):
-    monkeypatch.setenv("DDPKIT_CACHE", str(kept))
-    assert text_of(kept) == "\n\n".join(DOCUMENTS)
-
-
-def test_memory_does_not_grow_with_the_corpus(kept, monkeypatch):
+    monkeypatch.setattr(text_files, "_SAMPLE", 2**14)
     monkeypatch.setattr(token_files, "_GROUP", 2**14)
     monkeypatch.setattr(text_files, "CHUNK", 2**14)
-    kept.write_text((json.dumps({"text": "plain words " * 100}) + "\n") * 8000)
+    path.write_text((json.dumps({"text": "plain words " * 100}) + "\n") * 8000)
     tracemalloc.start()
-    Corpus.read(source := Source.find(kept), CharTokenizer(characters_of(source)), 8).batch(1, 4, 0)
+    Corpus.read(source := Source.find(path), CharTokenizer(characters_of(source)), 8).batch(1, 4, 0)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < kept.stat().st_size / 5
+    assert peak < path.stat().st_size / 5
 
 
 def test_val_data_is_all_that_validates_and_a_resumed_run_keeps_it(tmp_path):

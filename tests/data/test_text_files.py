@@ -47,6 +47,24 @@ def test_windows_1252_gives_the_same_text_and_says_so(saved):
         assert load_text(saved(WINDOWS.encode("cp1252"))) == TEXT
 
 
+@pytest.mark.filterwarnings("ignore:.*reading it as Windows-1252")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("plain words\n" * 400 + TEXT, "cp1252"),
+        ("€" * 2000, "utf-8"),
+        ("╔═╗ × ÷ ¬ ±\n" * 500, "utf-8"),
+        ("One 🐧🐧 word\n" * 2 + "A 🐧🐧🐧🐧 and a word\n" * 500, "utf-16"),
+        ("One 🐧🐧 words\n" * 3 + "A 🐧🐧🐧🐧 and a word\n" * 500, "utf-16"),
+    ],
+    ids=["late accents", "no ascii", "symbols", "emoji", "emoji, shifted"],
+)
+def test_the_encoding_does_not_depend_on_where_the_sample_ends(saved, monkeypatch, text, encoding):
+    for size in range(4000, 4040, 4):
+        monkeypatch.setattr(text_files, "_SAMPLE", size)
+        assert load_text(saved(text.encode(encoding))) == text
+
+
 REFUSED = {
     "nothing": (b"", "empty"),
     "only a mark": (codecs.BOM_UTF8, "empty"),
@@ -57,6 +75,13 @@ REFUSED = {
     "utf-16 unmarked": (TEXT.encode("utf-16-le"), "no byte-order mark"),
     "utf-16 cut": (TEXT.encode("utf-16")[:-1], "damaged"),
     "utf-8 cut": (TEXT.encode() + "€".encode()[:2], "cut off"),
+    "utf-8 with a stray byte": (b"A caf\xc3\xa9.\n" * 9 + b"caf\xe9\n", "line 10.*mixes encodings"),
+    "marked utf-8 with a stray byte": (codecs.BOM_UTF8 + b"A caf\xe9.", "mixes encodings"),
+    "japanese": (
+        "吾輩は猫である。名前はまだ無い。\n".encode("shift_jis") * 9,
+        "encoding other than",
+    ),
+    "polish": ("Zażółć gęślą jaźń, powiedział.\n".encode("cp1250") * 9, "encoding other than"),
     "cyrillic": ("Все счастливые семьи похожи\n".encode("cp1251") * 9, "encoding other than"),
 }
 
@@ -107,6 +132,8 @@ def test_a_document_is_refused_by_its_formats_name(saved, content, name):
         load_text(saved(content))
 
 
-def test_markup_is_read_with_a_warning(saved):
-    with pytest.warns(UserWarning, match="is HTML"):
-        assert load_text(saved(b"\n<!DOCTYPE html><p>Words")) == "\n<!DOCTYPE html><p>Words"
+def test_markup_is_read_only_when_asked_for(saved):
+    path = saved(b"\n<!DOCTYPE html><p>Words")
+    with pytest.raises(UsageError, match="is HTML"):
+        load_text(path)
+    assert load_text(path, text_field="") == "\n<!DOCTYPE html><p>Words"
