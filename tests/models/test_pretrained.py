@@ -28,16 +28,9 @@ PROMPT = "In 1911, Amundsen's café — the first of its kind —  was"
 TEXT = "".join(f"Buoy {i} reports calm water and a light wind.\n" for i in range(60))
 
 
-@pytest.fixture
-def folder(tmp_path):
+@pytest.fixture(autouse=True)
+def text_file(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
-    return small_gpt2(tmp_path / "model")
-
-
-@pytest.fixture
-def llama(tmp_path):
-    (tmp_path / "text.txt").write_text(TEXT)
-    return small_llama(tmp_path / "llama")
 
 
 @pytest.fixture(scope="module")
@@ -45,59 +38,9 @@ def distilgpt2():
     try:
         return load_pretrained(DISTILGPT2)
     except _hub.Unavailable as error:
+        if os.environ.get("CI") == "true":
+            raise
         pytest.skip(str(error))
-
-
-def small_gpt2(folder):
-    """A very small GPT-2 in the published format, with a token for each byte."""
-    sizes = {"vocab_size": 257, "n_layer": 1, "n_head": 2, "n_embd": 8, "n_positions": 16}
-    shapes = {"ln_f": (8,), "h.0.ln_1": (8,), "h.0.ln_2": (8,), "h.0.attn.c_attn": (8, 24)}
-    shapes |= {"h.0.attn.c_proj": (8, 8), "h.0.mlp.c_fc": (8, 32), "h.0.mlp.c_proj": (32, 8)}
-    arrays = {"wte.weight": (257, 8), "wpe.weight": (16, 8)}
-    for name, shape in shapes.items():
-        arrays |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    start_folder(folder, {"model_type": "gpt2", **sizes})
-    safetensors.save_file(random_arrays(arrays, np.float16), folder / "model.safetensors")
-    return folder
-
-
-def small_llama(folder):
-    """All that SmolLM2 is not: untied, in two files, with scaled positions and narrow heads."""
-    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    config = {"model_type": "llama", "vocab_size": 257, "num_hidden_layers": 2, "hidden_size": 20}
-    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 12}
-    config |= {"head_dim": 6, "max_position_embeddings": 96, "rope_theta": 50.0}
-    start_folder(folder, config | {"rope_scaling": rope | {"original_max_position_embeddings": 32}})
-    layer = {f"self_attn.{n}_proj": (rows, 20) for n, rows in zip("qkv", (24, 12, 12), strict=True)}
-    layer |= {"self_attn.o_proj": (20, 24), "mlp.gate_proj": (12, 20), "mlp.up_proj": (12, 20)}
-    layer |= {"mlp.down_proj": (20, 12), "input_layernorm": (20,)}
-    layer |= {"post_attention_layernorm": (20,)}
-    shapes = {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (257, 20), "model.norm": (20,), "lm_head": (257, 20)}
-    arrays = random_arrays({f"{name}.weight": x for name, x in shapes.items()}, jnp.bfloat16)
-    files = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(arrays)}
-    for file in set(files.values()):
-        held = {name: x for name, x in arrays.items() if files[name] == file}
-        safetensors.save_file(held, folder / file, {"format": "pt"})
-    index = {"metadata": {}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    return folder
-
-
-def random_arrays(shapes, dtype):
-    rng = np.random.default_rng(0)
-    return {name: rng.normal(0, 0.5, shape).astype(dtype) for name, shape in shapes.items()}
-
-
-def start_folder(folder, config):
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    letters = [*range(33, 127), *range(161, 173), *range(174, 324)]  # GPT-2's names for the bytes
-    vocab = {chr(code): i for i, code in enumerate(letters)} | {"<|endoftext|>": 256}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    tokenizer = {"version": "1.0", "pre_tokenizer": byte_level, "decoder": byte_level}
-    tokenizer |= {"model": {"type": "BPE", "vocab": vocab, "merges": []}, "added_tokens": []}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def test_columns_go_head_by_head():
@@ -185,10 +128,80 @@ def test_a_field_that_we_do_not_implement_is_refused_by_name(llama, field, value
     assert "damaged" not in str(refusal.value)
 
 
-def test_gpt2s_fields_are_named_too(folder):
-    assert pretrained.read_config(edit_config(folder, n_inner=32)).width == 8
-    with pytest.raises(UsageError, match="has n_inner 24, and our model 32"):
-        load_pretrained(edit_config(folder, n_inner=24))
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("n_inner", 24),
+        ("scale_attn_by_inverse_layer_idx", True),
+        ("num_attention_heads", 4),  # In transformers it overrides n_head.
+        ("is_causal", False),
+        ("output_multiplier", 0.5),
+    ],
+)
+def test_gpt2s_fields_are_named_too(folder, field, value):
+    plain = pretrained.read_config(folder)
+    edit_config(folder, n_inner=32, hidden_size=8, output_past=True, total_flos=1e15, n_ctx=16)
+    assert pretrained.read_config(folder) == plain
+    with pytest.raises(UsageError, match=f"has (the field )?{field} "):
+        load_pretrained(edit_config(folder, **{field: value}))
+
+
+EMBEDDING = {"folder": "wte.weight", "llama": "model.embed_tokens.weight"}
+HEAD = "lm_head.weight"
+
+
+def edit_weights(folder, change):
+    """Put all of a model's arrays in one file, as `change` returns them."""
+    arrays = {}
+    for file in list(folder.glob("model*")):
+        arrays |= safetensors.load_file(file) if file.suffix == ".safetensors" else {}
+        file.unlink()
+    safetensors.save_file(change(arrays), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def flagged_as_tied(source, embedding, stored):
+    """A copy of a model whose config.json says that it is tied, whatever is `stored`."""
+
+    def change(arrays):
+        table = arrays.pop(embedding)
+        arrays.pop(HEAD, None)
+        different = table.copy()
+        different[128:] = table[:129]  # The first rows agree, so the whole array must be compared.
+        choices = {
+            "only-embedding": {embedding: table},
+            "only-head": {HEAD: table},
+            "equal-head": {embedding: table, HEAD: table.copy()},
+            "different-head": {embedding: table, HEAD: different},
+        }
+        return arrays | choices[stored]
+
+    copy = shutil.copytree(source, f"{source}-{stored}")
+    return edit_weights(edit_config(Path(copy), tie_word_embeddings=True), change)
+
+
+@pytest.mark.parametrize("stored", ["only-embedding", "only-head", "equal-head", "different-head"])
+@pytest.mark.parametrize("family", EMBEDDING, ids=["gpt2", "llama"])
+def test_the_stored_arrays_decide_whether_a_model_is_tied(family, stored, request, monkeypatch):
+    monkeypatch.setattr("ddpkit._streamed.BLOCK", 256)
+    source = flagged_as_tied(request.getfixturevalue(family), EMBEDDING[family], stored)
+    arrays, model = safetensors.load_file(source / "model.safetensors"), load_pretrained(source)
+    table = arrays.get(EMBEDDING[family], arrays.get(HEAD)).astype("f4")
+    head = arrays.get(HEAD, table).astype("f4")
+    assert model.config.tied == (stored != "different-head") == ("output" not in model.params)
+    np.testing.assert_array_equal(model.params["tokens"], table)
+    np.testing.assert_array_equal(model.params.get("output", model.params["tokens"]), head)
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype"),
+    [("lm_head.bias", "f4"), ("h.1.ln_1.weight", "f4"), ("h.0.mlp.c_fc.scales", "i1")],
+)
+def test_a_stored_array_that_we_would_not_use_is_refused_by_name(folder, key, dtype):
+    masks = {"h.0.attn.bias": np.tri(16, dtype=bool), "h.0.attn.masked_bias": np.array(-1e4, "f4")}
+    assert load_pretrained(edit_weights(folder, lambda arrays: arrays | masks)).config.layers == 1
+    with pytest.raises(UsageError, match=key):
+        load_pretrained(edit_weights(folder, lambda arrays: arrays | {key: np.ones(8, dtype)}))
 
 
 def test_both_spellings_of_rotary_positions_are_read(llama):
@@ -290,7 +303,9 @@ def test_a_published_tokenizer_serves_a_new_model(folder, tmp_path):
 
 @pytest.mark.system
 @pytest.mark.parametrize("published", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_transformers_agrees_as_loaded_and_after_convert(published, distilgpt2, llama, tmp_path):
+def test_transformers_agrees_as_loaded_and_after_convert(
+    published, distilgpt2, folder, llama, tmp_path
+):
     python = os.environ.get("DDPKIT_REFERENCE_PYTHON", "")
     if not os.path.exists(python):
         pytest.importorskip("transformers", reason="see requirements/reference.txt")
@@ -306,7 +321,15 @@ def test_transformers_agrees_as_loaded_and_after_convert(published, distilgpt2, 
         runs["distilgpt2"] = {"init_from": DISTILGPT2, "context": 8, "lora": 4, "lr": 0.003}
         runs["smollm2"] = {"init_from": SMOLLM2, "context": 8, "lora": 4, "strategy": "zero3"}
         models[SMOLLM2] = load_pretrained(SMOLLM2)
-    (llama / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    longer = {"wpe.weight": np.random.default_rng(1).normal(0, 0.5, (96, 8)).astype("f2")}
+    edit_weights(edit_config(folder, n_positions=96), lambda arrays: arrays | longer)
+    for source, embedding in zip((folder, llama), EMBEDDING.values(), strict=True):
+        settings = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+        (source / "tokenizer_config.json").write_text(settings)
+        for stored in ("only-head", "equal-head", "different-head"):
+            copy = flagged_as_tied(source, embedding, stored)
+            models[str(copy)] = load_pretrained(copy)
+    runs["untied-gpt2"] = runs["llama"] | {"init_from": f"{folder}-different-head"}
     for name, settings in runs.items():
         tuned = train(TrainConfig(**short, **settings)).model
         models[str(convert(tuned, tmp_path / f"converted-{name}"))] = tuned
