@@ -104,8 +104,8 @@ def _json_values(path: Path, file: IO[str], prefix: str) -> Iterator[tuple[str, 
     except (ijson.JSONError, UnicodeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UsageError(
-            f"{path}, record {number + 1}: it is not JSON ({cause}): write an array of objects, "
-            "or one object on each line"
+            f"{path}, record {number + 1}: it is not JSON ({cause}): write an array of objects "
+            "without NaN, or one object on each line"
         ) from None
 
 

@@ -59,8 +59,6 @@ def encoding_of(path: Path) -> str:
         return UTF_8
 
     sample = _non_ascii_sample(path)
-    supported = ["utf_16", "utf_32", WINDOWS_1252]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=supported).best()
     # Nearly any bytes are valid Windows-1252, and that includes damaged UTF-8.
     if _is_damaged_utf_8(sample):
         with open_file(path, encoding=UTF_8, errors="replace") as file:
@@ -69,6 +67,10 @@ def encoding_of(path: Path) -> str:
             f"{path}, line {number}: the file was cut off or mixes encodings; save it again as "
             "UTF-8"
         )
+    # The default threshold of 0.2 takes text with much punctuation, such as tables, for garbage.
+    match = charset_normalizer.from_bytes(
+        sample, cp_isolation=["utf_16", "utf_32", WINDOWS_1252], threshold=0.4
+    ).best()
     if match is None or not decodes(path, open_file(path, encoding=match.encoding)):
         raise UsageError(
             f"{path} is damaged, or is in an encoding other than UTF-8, UTF-16, UTF-32 and "

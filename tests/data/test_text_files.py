@@ -52,12 +52,13 @@ def test_windows_1252_gives_the_same_text_and_says_so(saved):
     ("text", "encoding"),
     [
         ("plain words\n" * 400 + TEXT, "cp1252"),
+        ("| café | `--a` | 1 |\n|---|---|---|\n" + "| some words | `--flag` | 1 |\n" * 4, "cp1252"),
         ("€" * 2000, "utf-8"),
         ("╔═╗ × ÷ ¬ ±\n" * 500, "utf-8"),
         ("One 🐧🐧 word\n" * 2 + "A 🐧🐧🐧🐧 and a word\n" * 500, "utf-16"),
         ("One 🐧🐧 words\n" * 3 + "A 🐧🐧🐧🐧 and a word\n" * 500, "utf-16"),
     ],
-    ids=["late accents", "no ascii", "symbols", "emoji", "emoji, shifted"],
+    ids=["late accents", "a table", "no ascii", "symbols", "emoji", "emoji, shifted"],
 )
 def test_the_encoding_does_not_depend_on_where_the_sample_ends(saved, monkeypatch, text, encoding):
     for size in range(4000, 4040, 4):
