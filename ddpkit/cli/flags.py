@@ -19,7 +19,6 @@ def option(text: str, metavar: str = "N") -> Any:
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command the flags of these settings, or of all. It gets those given by keyword."""
     settings = [each for each in fields(TrainConfig) if each.name in names or not names]
-    settings.sort(key=lambda each: each.name not in TrainConfig.__annotations__)
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         *own, _ = inspect.signature(command).parameters.values()

@@ -1,7 +1,9 @@
-"""A published tokenizer, such as GPT-2's, which cuts any text into words and parts of words."""
+"""A published subword tokenizer, such as GPT-2's, with its start, end and stop tokens."""
 
+import itertools
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,38 +11,55 @@ import numpy as np
 from ddpkit import compat
 from ddpkit.errors import UsageError, import_extra
 
-END_OF_TEXT = "<|endoftext|>"  # stood between the documents that GPT-2 was trained on
-# In a tokenizer made from characters: one id past the model's last, so no text is silently changed.
+# The unknown token of a converted character tokenizer. Its id is one past the model's last, so an
+# unknown character fails instead of being dropped.
 UNKNOWN = "<unknown character>"
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+
+@dataclass(frozen=True)
+class PublishedSettings:
+    """What a published model says about its tokens, outside its tokenizer.json.
+
+    A run stores all of it, so that `convert` can write it again without the source.
+    """
+
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)
+    chat_templates: dict[str, str] = field(default_factory=dict)  # the .jinja files, by name
+    token_ids: dict[str, Any] = field(default_factory=dict)  # config.json's *_token_id fields
+    generation_config: dict[str, Any] | None = None
 
 
 class BytePairTokenizer:
-    """Made from the text of a published tokenizer.json, which a run stores as it is.
-
-    `settings` is its tokenizer_config.json, which names the end token. `end` is that one's id.
-    """
+    """Made from the text of a published tokenizer.json, which a run stores as it is."""
 
     kind = "byte-pairs"
 
-    def __init__(self, stored: str, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, stored: str, settings: PublishedSettings | None = None) -> None:
         tokenizers = import_extra("tokenizers", "gpt2")
-        self._stored, self.settings = stored, dict(settings or {})
-        # A file saved after training elsewhere may ask to cut every text to one length.
-        whole_texts = json.loads(stored) | {"truncation": None, "padding": None}
+        self._stored, self.settings = stored, settings or PublishedSettings()
+        # A file saved after training elsewhere may ask to truncate or pad every text.
+        definition = json.loads(stored) | {"truncation": None, "padding": None}
         try:
-            model = whole_texts["model"]
-            if model.get("unk_token") == UNKNOWN:  # a stored run may not list it, as 1.0 demands
+            model = definition["model"]
+            if model.get("unk_token") == UNKNOWN:  # tokenizers 1.0 needs it in the vocabulary
                 model["vocab"].setdefault(UNKNOWN, len(model["vocab"]))
-            self._tokenizer = compat.usable(tokenizers.Tokenizer.from_str(json.dumps(whole_texts)))
+            self._tokenizer = compat.usable(tokenizers.Tokenizer.from_str(json.dumps(definition)))
         except Exception as error:  # before 1.0, tokenizers raises a bare Exception
             raise ValueError(str(error)) from error
-        usual = next((end for end in _USUAL_ENDS if self.id_of(end) is not None), None)
-        self.end_token = self.settings.get("eos_token") or usual
+        usual = next((end for end in _USUAL_END_TOKENS if self.id_of(end) is not None), None)
+        self.end_token = self.settings.tokenizer_config.get("eos_token") or usual
+        self.start = _start_ids(definition.get("post_processor"))
         self.end = self.id_of(self.end_token)
+        self.stop = _stop_ids(self.settings, self.end)
 
     def to_json(self) -> str:
         return self._stored
+
+    def without_start(self) -> "BytePairTokenizer":
+        """The same tokenizer, changed so that no program adds a start token with it."""
+        plain = json.loads(self._stored) | {"post_processor": None}
+        return BytePairTokenizer(json.dumps(plain), self.settings)
 
     @property
     def vocab_size(self) -> int:
@@ -51,8 +70,8 @@ class BytePairTokenizer:
         text = token.get("content") if isinstance(token, Mapping) else token
         return self._tokenizer.token_to_id(text) if isinstance(text, str) else None
 
-    def encode(self, text: str, as_prompt: bool = False) -> np.ndarray:
-        """The ids. Those of a prompt follow the start token, if the tokenizer puts one."""
+    def encode(self, text: str) -> np.ndarray:
+        """The text's ids, with no start or end token added."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -66,10 +85,28 @@ class BytePairTokenizer:
                 f"the text has characters that are not in the model's vocabulary ({error}): use "
                 "only characters that its training text has"
             ) from error
-        if as_prompt:
-            marked = self._tokenizer.encode(text).ids
-            ids = [*marked[:1], *ids] if marked[1 : len(ids) + 1] == ids != marked else ids
         return np.array(ids, np.int32)
 
     def decode(self, ids: Any) -> str:
         return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=False)
+
+
+def _start_ids(processor: dict[str, Any] | None) -> tuple[int, ...]:
+    """What a tokenizer.json's post-processor puts before a text, as it does in transformers."""
+    if processor is None:
+        return ()
+    if "processors" in processor:  # Llama 3 has a sequence, in which each wraps the one before
+        return sum(map(_start_ids, reversed(processor["processors"])), ())
+    if "cls" in processor:  # BERT's and RoBERTa's
+        return (processor["cls"][1],)
+    before_text = itertools.takewhile(lambda x: "SpecialToken" in x, processor.get("single", ()))
+    names = [part["SpecialToken"]["id"] for part in before_text]
+    return tuple(i for name in names for i in processor["special_tokens"][name]["ids"])
+
+
+def _stop_ids(settings: PublishedSettings, end: int | None) -> tuple[int, ...]:
+    """The `eos_token_id` of generation_config.json, or else of config.json, or else `end`."""
+    for config in (settings.generation_config or {}, settings.token_ids, {"eos_token_id": end}):
+        if (ids := config.get("eos_token_id")) is not None:
+            return tuple(ids) if isinstance(ids, list) else (ids,)
+    return ()

@@ -1,40 +1,34 @@
-"""A source's tokens, in a file that is mapped into memory and, if it is large, kept for later."""
+"""Tokenize a source's documents into one memory-mapped array."""
 
-import contextlib
-import hashlib
-import json
 import mmap
-import os
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeAlias
 
-import filelock
 import numpy as np
 
+from ddpkit.data.cache import cached
 from ddpkit.data.documents import Source
-from ddpkit.data.tokenizers import Tokenizer, code_points
+from ddpkit.data.tokenizers import Tokenizer, code_points, with_start
 from ddpkit.errors import UsageError
-from ddpkit.resources import cache_folder
 
-WORTH_KEEPING = 2**20  # bytes of text; less is read again in a moment
+Documents: TypeAlias = Iterable[Iterable[str]]  # each document comes in consecutive chunks
+
 _GROUP = 2**20  # characters that are encoded at once
-_SCHEME = 1  # raise it if the same files would get other tokens
+_TRAILING_TOKENS = 8  # how far from a document's end to look for its own end token
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """`ids` reads from the disk, and only what it is asked for."""
+    """`ids` is read from the disk on demand. `report` says what was read, and what was left out."""
 
     ids: np.ndarray
     sha256: str
+    report: str = ""
     mapping: mmap.mmap | None = None
 
-    def forget(self) -> None:
-        """Give back the memory of what has been read, which would else grow to the whole file."""
+    def release_pages(self) -> None:
+        """Free the memory of what has been read, which would otherwise grow to the whole file."""
         if self.mapping and hasattr(mmap, "MADV_DONTNEED"):
             self.mapping.madvise(mmap.MADV_DONTNEED)
 
@@ -42,110 +36,90 @@ class Tokens:
 def characters_of(source: Source) -> str:
     """Each character that the source's tokens need, once."""
 
-    def find(_: BinaryIO) -> str:
+    def find(_: BinaryIO, documents: Documents) -> str:
         seen = np.zeros(0x110000, bool)
-        for group in _groups(source):
-            seen[code_points(_joined(group))] = True
+        for text in _joined_by_blank_lines(documents):
+            seen[code_points(text)] = True
         return "".join(map(chr, np.flatnonzero(seen)))
 
-    return str(_kept(source, "characters", find)[0]["result"])
+    return str(cached(source, "characters", find).result)
 
 
 def tokens_of(source: Source, tokenizer: Tokenizer) -> Tokens:
-    """The tokens, with the tokenizer's end token between documents, or else a blank line."""
-    dtype, end = np.min_scalar_type(tokenizer.vocab_size - 1), getattr(tokenizer, "end", None)
+    """The tokens of all documents, one after another.
 
-    def encoded(group: list[tuple[bool, str]]) -> np.ndarray:
-        if end is None:
-            return tokenizer.encode(_joined(group))
-        parts = []
-        for follows_another, piece in group:
-            parts += [np.full(int(follows_another), end), tokenizer.encode(piece)]
-        return np.concatenate(parts)
+    Each document begins with the tokenizer's start token, and its end token stands between
+    documents. A tokenizer that has neither gets a blank line between documents.
+    """
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+    pack = _pack if source.format_version >= 3 else _pack_as_format_2
 
-    def write(file: BinaryIO) -> str:
-        digest = hashlib.sha256()
-        for group in _groups(source):
-            file.write(ids := encoded(group).astype(dtype).tobytes())
-            digest.update(ids)
-        return digest.hexdigest()
+    def write(file: BinaryIO, documents: Documents) -> None:
+        for ids in pack(documents, tokenizer, source.name):
+            file.write(ids.astype(dtype).tobytes())
 
-    entry, mapping = _kept(source, [tokenizer.to_json(), end], write)
-    for warning in entry["warnings"]:
-        warnings.warn(warning, stacklevel=2)
-    return Tokens(np.frombuffer(mapping or b"", dtype), entry["result"], mapping)
+    entry = cached(source, [tokenizer.to_json(), tokenizer.end], write)
+    ids = np.frombuffer(entry.mapping or b"", dtype)
+    return Tokens(ids, entry.sha256, entry.report, entry.mapping)
 
 
-def _groups(source: Source) -> Iterator[list[tuple[bool, str]]]:
-    """Pieces of text, each with whether it starts a document after another one."""
+def _pack(documents: Documents, tokenizer: Tokenizer, name: str) -> Iterator[np.ndarray]:
+    """Add the start and end tokens, except where a document's text has them already."""
+    end, has_end = tokenizer.end, False
+    if end is None and not tokenizer.start:
+        yield from (_encode(text, tokenizer, name) for text in _joined_by_blank_lines(documents))
+        return
+    for number, document in enumerate(documents):
+        for index, chunk in enumerate(document):
+            ids = _encode(chunk, tokenizer, name)
+            if index == 0:
+                ids = with_start(ids, tokenizer)
+            if index == 0 and number > 0 and end is not None:
+                begins_with_end = end in ids[:1]  # some tokenizers use one token for both
+                if has_end and begins_with_end:
+                    ids = ids[1:]
+                elif not has_end and not begins_with_end:
+                    yield np.array([end])
+            yield ids
+            if not chunk.isspace():
+                has_end = _has_end_token(ids, tokenizer)
+
+
+def _pack_as_format_2(
+    documents: Documents, tokenizer: Tokenizer, name: str
+) -> Iterator[np.ndarray]:
+    """The tokens of a run that began in format 1 or 2: no start token, and always an end token."""
+    if tokenizer.end is None:
+        yield from (_encode(text, tokenizer, name) for text in _joined_by_blank_lines(documents))
+        return
+    for number, document in enumerate(documents):
+        if number > 0:
+            yield np.array([tokenizer.end])
+        yield from (_encode(chunk, tokenizer, name) for chunk in document)
+
+
+def _has_end_token(ids: np.ndarray, tokenizer: Tokenizer) -> bool:
+    """Whether the ids finish with the end token, or with that and white space, as a file does."""
+    tail = ids[-_TRAILING_TOKENS:]
+    ends = np.flatnonzero(tail == tokenizer.end)
+    return len(ends) > 0 and not tokenizer.decode(tail[ends[-1] + 1 :]).strip()
+
+
+def _encode(text: str, tokenizer: Tokenizer, name: str) -> np.ndarray:
+    try:
+        return tokenizer.encode(text)
+    except UsageError as error:
+        raise UsageError(f"in {name}, {error}") from error
+
+
+def _joined_by_blank_lines(documents: Documents) -> Iterator[str]:
+    """The text in long strings, since encoding many short ones is slow."""
     group, size = [], 0
-    for number, document in enumerate(source.documents()):
-        for place, piece in enumerate(document):
-            group.append((number > 0 and place == 0, piece))
-            if (size := size + len(piece) + 50) >= _GROUP:  # even a short one takes some memory
-                yield group
+    for number, document in enumerate(documents):
+        for index, chunk in enumerate(document):
+            group.append("\n\n" + chunk if number > 0 and index == 0 else chunk)
+            if (size := size + len(chunk) + 50) >= _GROUP:  # even a short string takes some memory
+                yield "".join(group)
                 group, size = [], 0
     if group:
-        yield group
-
-
-def _joined(group: list[tuple[bool, str]]) -> str:
-    return "".join("\n\n" * follows_another + piece for follows_another, piece in group)
-
-
-def _kept(
-    source: Source, what: Any, make: Callable[[BinaryIO], Any]
-) -> tuple[Any, mmap.mmap | None]:
-    """What `make(file)` returns, warns of and writes. It runs only if the source has changed."""
-    stats = [(str(file.resolve()), file.stat()) for file in source.files]
-    version = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
-    # The name leaves out the version, so that an edited source replaces its old tokens.
-    name = _digest([_SCHEME, os.path.realpath(source.name), source.text_field, what])
-    with _folder_for(source) as folder, filelock.FileLock(folder / f"{name}.lock"):
-        content, notes = folder / f"{name}.tokens", folder / f"{name}.json"
-        entry: dict[str, Any] = {}
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            found = json.loads(notes.read_bytes())
-            if (found["version"], found["bytes"]) == (version, content.stat().st_size):
-                entry = found
-        if not entry:
-            notes.unlink(missing_ok=True)
-            entry = {"source": source.name, "version": version} | _made(content, make)
-            notes.write_text(json.dumps(entry), encoding="utf-8")
-        with content.open("rb") as file:
-            mapping = entry["bytes"] and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return entry, mapping or None
-
-
-def _made(path: Path, make: Callable[[BinaryIO], Any]) -> dict[str, Any]:
-    path.unlink(missing_ok=True)  # a run that has mapped the old file keeps it
-    try:
-        with path.open("wb") as file, warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always", UserWarning)
-            result = make(file)
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-    told = [str(each.message) for each in said if each.category is UserWarning]
-    return {"result": result, "bytes": path.stat().st_size, "warnings": told[:10]}
-
-
-@contextlib.contextmanager
-def _folder_for(source: Source) -> Iterator[Path]:
-    folder = cache_folder("tokens") if source.bytes >= WORTH_KEEPING else None
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        try:
-            yield folder or Path(scratch)  # a mapped file outlives its name
-        except OSError as error:
-            if error.filename is not None:  # as for a file of the source's, and it says which
-                raise
-            raise UsageError(
-                f"could not write the tokens in {folder or scratch} ({error.strerror}): free some "
-                "space, or set DDPKIT_CACHE to a folder on another disk"
-            ) from error
-
-
-def _digest(facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+        yield "".join(group)

@@ -1,13 +1,13 @@
 """Text to token ids and back."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import numpy as np
 
-from ddpkit.data.byte_pairs import BytePairTokenizer
+from ddpkit.data.byte_pairs import BytePairTokenizer, PublishedSettings
 from ddpkit.errors import UsageError
 
 
@@ -15,6 +15,9 @@ class Tokenizer(Protocol):
     """What a run needs of a tokenizer. It stores `to_json()` and reloads it by `kind`."""
 
     kind: str
+    start: tuple[int, ...]  # the ids that begin every document and every prompt (BOS)
+    end: int | None  # the id that stands between documents (EOS)
+    stop: tuple[int, ...]  # the ids at which generation stops
 
     @property
     def vocab_size(self) -> int: ...
@@ -27,6 +30,9 @@ class CharTokenizer:
     """One token for each character of the training text, numbered in Unicode order."""
 
     kind = "characters"
+    start: tuple[int, ...] = ()
+    end: int | None = None
+    stop: tuple[int, ...] = ()
 
     def __init__(self, characters: Iterable[str]) -> None:
         self.characters = "".join(sorted(set(characters)))
@@ -60,20 +66,25 @@ class CharTokenizer:
         return "".join(self.characters[i] for i in np.asarray(ids).tolist())
 
 
-# Kind to the function that rebuilds a tokenizer from its `to_json()`.
-TOKENIZERS: dict[str, Callable[[str], Tokenizer]] = {
-    "characters": CharTokenizer.from_json,
-    "byte-pairs": BytePairTokenizer,
-}
+def with_start(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """The ids of a document or a prompt, after the start token unless they already begin with it.
+
+    Training and sampling both call this, so a prompt begins as the training documents did.
+    """
+    if tuple(ids[: len(tokenizer.start)]) == tokenizer.start:
+        return ids
+    return np.concatenate([np.array(tokenizer.start, ids.dtype), ids])
 
 
-def load_tokenizer(kind: str, path: Path, settings: Any = None) -> Tokenizer:
-    """The tokenizer that a run stored. A published one may have `settings`."""
-    if kind not in TOKENIZERS:
+def load_tokenizer(kind: str, path: Path, settings: PublishedSettings | None = None) -> Tokenizer:
+    """The tokenizer in a file that holds its `to_json()`."""
+    if kind not in (CharTokenizer.kind, BytePairTokenizer.kind):
         raise UsageError(f"{path} holds a tokenizer of the unknown kind {kind!r}: upgrade ddpkit")
     try:
         stored = path.read_text(encoding="utf-8-sig")
-        return BytePairTokenizer(stored, settings) if settings else TOKENIZERS[kind](stored)
+        if kind == CharTokenizer.kind:
+            return CharTokenizer.from_json(stored)
+        return BytePairTokenizer(stored, settings)
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError) as error:

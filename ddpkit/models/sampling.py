@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,11 +29,13 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     cache: bool = True,
+    stop: Collection[int] = (),
 ) -> list[int]:
     """The `tokens` ids that follow the prompt. At temperature 0, always the likeliest one.
 
     `top_k` draws only among so many of the likeliest, and `top_p` among the fewest of them whose
-    probabilities add up to it. Without the `cache`, each token reads all the text again.
+    probabilities add up to it. Without the KV `cache`, each token reads all the text again.
+    Generation ends early at any id in `stop`, which is then the last of the result.
     """
     if not len(prompt_ids):
         raise UsageError("the prompt is empty: give at least one token to continue")
@@ -48,81 +50,86 @@ def generate(
     require_within("tokens", tokens, "the number of tokens")
     ids, rng = [int(token) for token in prompt_ids], np.random.default_rng(seed)
     window = min(config.reach, len(ids) + tokens)
-    reader = _Reader(config, params, window)
+    decoder = _Decoder(config, params, window)
     for _ in range(tokens):
         # Once the window slides, every token has a new position, and the cache is of no use.
         cached = cache and len(ids) <= window
-        logits = reader.go_on(ids) if cached else reader.read_again(ids[-window:])
-        logits = _likeliest(np.asarray(logits, np.float64), temperature, top_k, top_p)
+        logits = decoder.with_cache(ids) if cached else decoder.without_cache(ids[-window:])
+        logits = _top_k_top_p(np.asarray(logits, np.float64), temperature, top_k, top_p)
         # The largest of logits plus Gumbel noise is a draw from their softmax.
         ids.append(int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape))))
+        if ids[-1] in stop:
+            break
     return ids[len(prompt_ids) :]
 
 
-def _likeliest(logits: np.ndarray, temperature: float, k: int | None, p: float | None) -> Any:
+def _top_k_top_p(logits: np.ndarray, temperature: float, k: int | None, p: float | None) -> Any:
     """The logits, with minus infinity for the tokens that may not be drawn."""
     if not temperature or (k is None and p is None):
         return logits
     kept = np.argsort(-logits, kind="stable")[:k]
     if p is not None:
-        so_far = np.exp((logits[kept] - logits.max()) / temperature).cumsum()
-        kept = kept[: np.searchsorted(so_far, p * so_far[-1]) + 1]
-    cut = np.full_like(logits, -np.inf)
-    cut[kept] = logits[kept]
-    return cut
+        cumulative = np.exp((logits[kept] - logits.max()) / temperature).cumsum()
+        kept = kept[: np.searchsorted(cumulative, p * cumulative[-1]) + 1]
+    masked = np.full_like(logits, -np.inf)
+    masked[kept] = logits[kept]
+    return masked
 
 
-class _Reader:
+class _Decoder:
     """The model, one layer at a time, so that one compiled block serves them all."""
 
     def __init__(self, config: Description, params: PyTree, window: int) -> None:
-        self.config, self.window, self.known = config, window, 0
+        self.config, self.window, self.cached_length = config, window, 0
         params = jax.tree.map(np.asarray, params)
-        widened = functools.partial(jnp.asarray, dtype=jnp.float32)
-        self.ends = jax.tree.map(widened, ends(params))
+        to_float32 = functools.partial(jnp.asarray, dtype=jnp.float32)
+        self.ends = jax.tree.map(to_float32, ends(params))
         self.layers = [
-            jax.tree.map(lambda x, row=row: widened(x[row]), params["blocks"])
+            jax.tree.map(lambda x, row=row: to_float32(x[row]), params["blocks"])
             for row in range(config.layers)
         ]
         self.caches: list[Any] = [None] * config.layers
 
-    def go_on(self, ids: list[int]) -> Array:
-        """Scores for the next token, from the tokens that are new since the last call."""
-        places = np.arange(self.known, len(ids), dtype=np.int32)
-        batch = {"inputs": np.array([ids[self.known :]], np.int32), "positions": places[None]}
-        h, self.known = _embed(self.config, self.ends, batch), len(ids)
+    def with_cache(self, ids: list[int]) -> Array:
+        """Logits for the next token, from the tokens that are new since the last call."""
+        positions = np.arange(self.cached_length, len(ids), dtype=np.int32)
+        batch = {
+            "inputs": np.array([ids[self.cached_length :]], np.int32),
+            "positions": positions[None],
+        }
+        h, self.cached_length = _embed(self.config, self.ends, batch), len(ids)
         for row, weights in enumerate(self.layers):
             cache = self.caches[row]
             h, self.caches[row] = _cached_block(self.config, self.window, weights, h, batch, cache)
-        return _scores(self.config, self.ends, h, len(places) - 1)
+        return _logits(self.config, self.ends, h, len(positions) - 1)
 
-    def read_again(self, ids: list[int]) -> Array:
+    def without_cache(self, ids: list[int]) -> Array:
         # One length for every call, so one compilation. No position sees the zeros after it.
         batch = {"inputs": np.array([ids + [0] * (self.window - len(ids))], np.int32)}
         h = _embed(self.config, self.ends, batch)
         for weights in self.layers:
             h = _block(self.config, weights, h, batch)
-        return _scores(self.config, self.ends, h, len(ids) - 1)
+        return _logits(self.config, self.ends, h, len(ids) - 1)
 
 
 @dataclass
-class _Remembering(Split):
+class _CachedAttention(Split):
     """Attention that adds the new tokens' keys and values to the earlier ones: the KV cache."""
 
     cache: Any  # keys and values, `(1, KV heads, window, features)` each; None at first
     window: int
-    places: Array  # of the new tokens
+    positions: Array  # of the new tokens
 
     def attend(self, q: Array, k: Array, v: Array, keep: Any = None) -> Array:
         _, length, heads, features = k.shape
         earlier = self.cache or [jnp.zeros((1, heads, self.window, features))] * 2
         keys, values = self.cache = [
-            lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), self.places[0], axis=2)
+            lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), self.positions[0], axis=2)
             for old, new in zip(earlier, (k, v), strict=True)
         ]
-        groups = q.reshape(1, length, heads, -1, features)  # the queries that share a head of keys
+        groups = q.reshape(1, length, heads, -1, features)  # the queries that share a KV head
         scores = jnp.einsum("bqhgf,bhkf->bhgqk", groups, keys) * features**-0.5
-        weights = jax.nn.softmax(scores, where=jnp.arange(self.window) <= self.places[:, None])
+        weights = jax.nn.softmax(scores, where=jnp.arange(self.window) <= self.positions[:, None])
         return jnp.einsum("bhgqk,bhkf->bqhgf", weights, values).reshape(q.shape)
 
 
@@ -140,10 +147,10 @@ def _block(config: Description, weights: PyTree, h: Array, batch: Batch) -> Arra
 def _cached_block(
     config: Description, window: int, weights: PyTree, h: Array, batch: Batch, cache: Any
 ) -> tuple[Array, Any]:
-    split = _Remembering(cache, window, batch["positions"][0])
+    split = _CachedAttention(cache, window, batch["positions"][0])
     return config.loss().block(weights, h, batch, 0, split), split.cache
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _scores(config: Description, ends: PyTree, h: Array, at: int) -> Array:
+def _logits(config: Description, ends: PyTree, h: Array, at: int) -> Array:
     return config.scores(ends, h[at][None])[0]

@@ -8,44 +8,33 @@ from typing import Any
 
 from ddpkit.data.byte_pairs import UNKNOWN, BytePairTokenizer
 from ddpkit.errors import UsageError, import_extra
+from ddpkit.models._hub import CHAT_TEMPLATES
 from ddpkit.models._published_configs import published
 from ddpkit.models.pretrained import as_published
 from ddpkit.training.model import TextModel
 from ddpkit.training.run_folder import load_model
 
-# Of a published tokenizer_config.json. The rest is for classes that do not read tokenizer.json.
-_KEPT_SETTINGS = ("bos_token", "pad_token", "unk_token", "chat_template", "padding_side")
+# These fields of tokenizer_config.json could make a reader tokenize otherwise than tokenizer.json.
+_DROPPED_SETTINGS = ("add_bos_token", "add_eos_token", "auto_map")
 
 
 def convert(model: TextModel | str | Path, out: str | Path) -> Path:
     """Write a model, or a run's newest, in the new folder `out`, as transformers loads it.
 
-    The weights are float32, with any adapters merged. The tokenizer is included.
+    The weights are float32, with any adapters merged. The tokenizer is included, with the
+    special tokens, chat templates and generation settings of the model that it came from.
     """
     out, safetensors = Path(out).expanduser(), import_extra("safetensors.numpy", "gpt2")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} already holds something: give a new or empty folder")
     model = model if isinstance(model, TextModel) else load_model(model)
-    tokenizer = _as_byte_pairs(model.tokenizer)
-    settings = {key: x for key, x in tokenizer.settings.items() if key in _KEPT_SETTINGS} | {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": tokenizer.end_token,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": model.config.reach,
-        "clean_up_tokenization_spaces": False,
-    }
-    settings.setdefault("bos_token", tokenizer.end_token)
-    ids = {f"{n}_token_id": tokenizer.id_of(settings.get(f"{n}_token")) for n in ("bos", "eos")}
-    texts = {
-        "tokenizer.json": tokenizer.to_json(),
-        "tokenizer_config.json": json.dumps(settings, indent=2) + "\n",
-        "config.json": json.dumps(published(model.config) | ids, indent=2) + "\n",
-    }
+    texts = _text_files(model.config, _as_byte_pairs(model.tokenizer))
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished", dir=out) as scratch:
         weights = Path(scratch, "model.safetensors")
         try:
             for name, text in texts.items():
+                Path(scratch, name).parent.mkdir(exist_ok=True)
                 Path(scratch, name).write_text(text, encoding="utf-8")
             safetensors.save_file(
                 as_published(model.params, model.config), weights, {"format": "pt"}
@@ -54,14 +43,50 @@ def convert(model: TextModel | str | Path, out: str | Path) -> Path:
             raise UsageError(
                 f"could not write in {out} ({error}): if the disk is full, free some space"
             ) from error
-        shutil.copymode(Path(scratch, "config.json"), weights)  # it is made for its owner alone
-        for name in (weights.name, *texts):  # config.json last: without it, nothing loads half
-            Path(scratch, name).rename(out / name)
+        shutil.copymode(Path(scratch, "config.json"), weights)  # safetensors makes it private
+        # config.json moves last, because a folder without it cannot be loaded half-written.
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(out / path.name)
     return out
 
 
+def _text_files(model: Any, tokenizer: BytePairTokenizer) -> dict[str, str]:
+    """The text of every file but the weights, by its path."""
+    source, settings = tokenizer.settings, _tokenizer_config(tokenizer, model.reach)
+    names = ("bos_token", "eos_token", "pad_token")
+    ids = {f"{name}_id": tokenizer.id_of(settings.get(name)) for name in names} | source.token_ids
+    configs = {"config.json": published(model) | ids, "tokenizer_config.json": settings}
+    if source.generation_config is not None:
+        generation = configs["generation_config.json"] = dict(source.generation_config)
+        if generation.get("eos_token_id") is None:  # then stop where `sample` does
+            generation["eos_token_id"] = ids["eos_token_id"]
+    texts = {name: json.dumps(config, indent=2) + "\n" for name, config in configs.items()}
+    for name, template in source.chat_templates.items():
+        path = "chat_template" if name == "default" else f"{CHAT_TEMPLATES}/{Path(name).name}"
+        texts[f"{path}.jinja"] = template
+    return texts | {"tokenizer.json": tokenizer.to_json()}
+
+
+def _tokenizer_config(tokenizer: BytePairTokenizer, max_length: int) -> dict[str, Any]:
+    """The source's settings, for the class that follows tokenizer.json exactly, as we do."""
+    source = tokenizer.settings
+    settings = {
+        key: x for key, x in source.tokenizer_config.items() if key not in _DROPPED_SETTINGS
+    }
+    settings.setdefault("bos_token", tokenizer.decode(tokenizer.start[:1]) or tokenizer.end_token)
+    if "default" in source.chat_templates:  # an older reader looks only here
+        settings["chat_template"] = source.chat_templates["default"]
+    return settings | {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": tokenizer.end_token,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": max_length,
+        "clean_up_tokenization_spaces": False,
+    }
+
+
 def _as_byte_pairs(tokenizer: Any) -> BytePairTokenizer:
-    """Characters are byte pairs with no merges. Any other gets an id that the model lacks."""
+    """A character tokenizer is a byte-pair encoding with no merges."""
     if isinstance(tokenizer, BytePairTokenizer):
         return tokenizer
     vocab = {character: i for i, character in enumerate([*tokenizer.characters, UNKNOWN])}

@@ -1,19 +1,19 @@
 """The settings of a training run, and which of them a resumed run may change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, make_dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ddpkit._settings import POSITIVE, Rule, check_settings, one_of, setting, tagged
 from ddpkit.errors import UsageError, divisors, either
 from ddpkit.models.presets import PRESETS
-from ddpkit.options import COMMON, Options
+from ddpkit.options import Options
 
 LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.1, "muon": 1.2e-2}  # the defaults, up to TUNED_WIDTH
 TUNED_WIDTH = 128
-FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3, "muon": 1e-4}  # more undoes what was learned
-LORA_RATES = {"adamw": 1e-3, "sgd": 0.1, "muon": 1e-3}  # adapters start from nothing
+FINE_TUNING_RATES = {"adamw": 1e-4, "sgd": 1e-3, "muon": 1e-4}  # higher rates undo pretraining
+LORA_RATES = {"adamw": 1e-3, "sgd": 0.1, "muon": 1e-3}  # adapters start at zero
 FINE_TUNING_CONTEXT = 128  # GPT-2's own 1,024 need tens of GB at the default batch size
 
 _RATES = ", ".join(f"{rate:g} for {name}" for name, rate in LEARNING_RATES.items())
@@ -23,7 +23,8 @@ _RATE = Rule(lambda x: 0 <= x < 1, "at least 0 and less than 1")
 _STRATEGIES = "single, pmap, ddp, auto, zero1, zero2, zero3 (fsdp), tensor, gpipe, 1f1b or hybrid."
 _INIT_FROM = (
     "Fine-tune a published GPT-2 or Llama, such as HuggingFaceTB/SmolLM2-135M-Instruct, or one in "
-    f"a folder. The default --context is then {FINE_TUNING_CONTEXT}, and the default --lr "
+    "a folder. NAME@REVISION picks a branch, tag or commit on the hub. "
+    f"The default --context is then {FINE_TUNING_CONTEXT}, and the default --lr "
     f"{FINE_TUNING_RATES['adamw']:g} for adamw, or {LORA_RATES['adamw']:g} with --lora."
 )
 
@@ -33,33 +34,32 @@ def _fixed(*args: Any) -> Any:
     return setting(*args, fixed=True)
 
 
-def _from_options(option: Any) -> tuple[str, Any, Any]:
-    """An option of `parallelize`. One that only some strategies take is None unless given."""
-    common = option.name in COMMON
-    metadata = {**option.metadata, "of_strategy": not common}
-    default = option.default if common else None
-    return option.name, option.type, field(default=default, metadata=metadata)
+def _option(name: str, default: Any = None) -> Any:
+    """An option of `parallelize`, with the help and the rule that it has there.
 
-
-_StepSettings: Any = make_dataclass(
-    "_StepSettings",
-    [_from_options(option) for option in fields(Options) if option.metadata],
-    frozen=True,
-    kw_only=True,
-)
+    One without a default belongs to some strategies only, and is passed on only if it is given.
+    """
+    declared = next(each.metadata for each in fields(Options) if each.name == name)
+    return field(
+        default=default, metadata={**declared, "option": True, "of_strategy": default is None}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(_StepSettings):
-    """One field for each flag of `ddpkit train`, with those that are options of `parallelize`."""
+class TrainConfig:
+    """One field for each flag of `ddpkit train`."""
 
     data: str | Path = setting(
-        "python-docs", "python-docs, shakespeare, a text file, a .jsonl or a folder.", "NAME|PATH"
+        "python-docs",
+        "python-docs, shakespeare, a text file, records (JSON, CSV, Parquet) or a folder.",
+        "NAME|PATH",
     )
     val_data: str | Path | None = setting(
         None, "Validate on this, and train on all of --data.", "NAME|PATH"
     )
-    text_field: str = setting("text", "The field of each JSON line that holds its text.", "NAME")
+    text_field: str = setting(
+        "text", "The field or column of each record that holds its text.", "NAME"
+    )
     tokenizer: str | None = _fixed(
         None, "A published model's tokenizer, in place of one token a character.", "NAME|PATH"
     )
@@ -68,12 +68,12 @@ class TrainConfig(_StepSettings):
     lora: int | None = _fixed(None, "Train only adapters of this rank.", "RANK", _COUNT)
     layers: int | None = _fixed(None, "Blocks, in place of the model's own number.", "N", _COUNT)
     heads: int | None = _fixed(None, "Attention heads, likewise.", "N", _COUNT)
-    width: int | None = _fixed(None, "Numbers in a token's vector, likewise.", "N", _COUNT)
-    context: int | None = _fixed(None, "Tokens in an example, likewise.", "N", _COUNT)
+    width: int | None = _fixed(None, "Hidden size, likewise.", "N", _COUNT)
+    context: int | None = _fixed(None, "Sequence length, likewise.", "N", _COUNT)
     dropout: float = _fixed(0.0, "Dropout rate.", "P", _RATE)
 
     steps: int = setting(1000, "Steps in the whole run.", "N", _COUNT)
-    batch_size: int = _fixed(16, "Examples a step, over all devices.", "N", _COUNT)
+    batch_size: int = _fixed(16, "Global batch size, over all devices.", "N", _COUNT)
     optimizer: str = _fixed("adamw", f"{either(LEARNING_RATES)}.", "NAME", one_of(LEARNING_RATES))
     lr: float | None = _fixed(
         None, f"Peak learning rate.  [default: {_RATES}; less if wider than tiny]", "X", POSITIVE
@@ -92,6 +92,15 @@ class TrainConfig(_StepSettings):
         POSITIVE,
         of_strategy=True,
     )
+    accumulate: int = _option("accumulate", 1)
+    remat: bool = _option("remat", False)
+    precision: str = _option("precision", "float32")
+    all_reduce: str | None = _option("all_reduce")
+    compress: str | None = _option("compress")
+    mesh: Mapping[str, int] | None = _option("mesh")
+    microbatches: int | None = _option("microbatches")
+    schedule: str | None = _option("schedule")
+    zero: int | None = _option("zero")
 
     out: str | Path | None = setting(
         None, "The run's folder.  [default: a new one under runs/]", "DIR"
@@ -114,7 +123,7 @@ class TrainConfig(_StepSettings):
     @property
     def options(self) -> dict[str, Any]:
         """The settings that go to `parallelize` as they are."""
-        given = {each.name: getattr(self, each.name) for each in fields(_StepSettings)}
+        given = {name: getattr(self, name) for name in tagged(self, "option")}
         return {name: value for name, value in given.items() if value is not None}
 
     @property

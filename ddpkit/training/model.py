@@ -1,21 +1,20 @@
-"""A language model with its tokenizer, and the one place that decides what a run starts from."""
+"""A language model with its tokenizer, and the model that a new run starts from."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from ddpkit._streamed import Streamed
-from ddpkit.data.byte_pairs import BytePairTokenizer
+from ddpkit.data.byte_pairs import BytePairTokenizer, PublishedSettings
 from ddpkit.data.documents import Source
 from ddpkit.data.token_files import characters_of
-from ddpkit.data.tokenizers import CharTokenizer, Tokenizer, load_tokenizer
+from ddpkit.data.tokenizers import CharTokenizer, Tokenizer, load_tokenizer, with_start
 from ddpkit.errors import UsageError
 from ddpkit.models import _hub, lora, pretrained
 from ddpkit.models.gpt import preset
-from ddpkit.models.llama import LlamaConfig
 from ddpkit.models.sampling import generate
 from ddpkit.sharding import PyTree, leaf_name
 from ddpkit.training.config import FINE_TUNING_CONTEXT, TrainConfig
@@ -48,79 +47,64 @@ class TextModel:
         """The prompt and its continuation. Temperature 0 always takes the likeliest token.
 
         `top_k` draws only among so many of the likeliest tokens, and `top_p` among the fewest
-        whose probabilities add up to it.
+        whose probabilities add up to it. The text ends early at a stop token, which is left out.
         """
         if tokens is None:  # about 300 characters either way
             tokens = 75 if isinstance(self.tokenizer, BytePairTokenizer) else 300
-        ids, decode = self._start(prompt), self.tokenizer.decode
-        new = generate(
-            self.config, self.params, ids, tokens, temperature, seed, top_k=top_k, top_p=top_p
-        )
-        # After the prompt's tokens, since some tokenizers drop a space at the very start.
+        ids, decode, stop = self.prompt_ids(prompt), self.tokenizer.decode, self.tokenizer.stop
+        options: Any = {"top_k": top_k, "top_p": top_p, "stop": stop}
+        new = generate(self.config, self.params, ids, tokens, temperature, seed, **options)
+        new = [token for token in new if token not in stop]
+        # Decode after the prompt's tokens, since some tokenizers drop a space at the very start.
         return prompt + decode([*ids, *new])[len(decode(ids)) :]
 
-    def _start(self, prompt: str) -> Any:
-        if isinstance(tokenizer := self.tokenizer, BytePairTokenizer):
-            if prompt:
-                return tokenizer.encode(prompt, as_prompt=isinstance(self.config, LlamaConfig))
-            if tokenizer.end is not None:
-                return [tokenizer.end]
-        if prompt:
-            return tokenizer.encode(prompt)
+    def prompt_ids(self, prompt: str) -> list[int]:
+        """The tokens that `sample` continues. An empty prompt stands for a document's start."""
+        tokenizer = self.tokenizer
+        if prompt or tokenizer.start:
+            return with_start(tokenizer.encode(prompt), tokenizer).tolist()
+        if tokenizer.end is not None:
+            return [tokenizer.end]
         try:
-            return list(tokenizer.encode("\n")) or [0]
-        except ValueError:  # the training text was one long line
+            return tokenizer.encode("\n").tolist() or [0]
+        except UsageError:  # the training text was one long line
             return [0]
 
 
 def load_pretrained(name: str, context: int | None = None) -> TextModel:
     """A published GPT-2 or Llama, by its name on the Hugging Face Hub or from a folder."""
     model = _with_context(pretrained.read_config(name := str(name)), context, name)
-    return TextModel(model, _tokenizer_for(model, name), pretrained.read_params(name, model))
-
-
-def published_tokenizer(name: str) -> BytePairTokenizer:
-    """The tokenizer of a model on the hub or in a folder, or that of a tokenizer.json."""
-    path = _hub.file_or_fetch(name, "tokenizer.json")
-    beside = name if _hub.is_hub_name(name) else str(path.parent)
-    found = _hub.fetch_if_there(beside, "tokenizer_config.json")
-    settings = _hub.read_json(found) if found else {}
-    if "chat_template" not in settings and (
-        template := _hub.fetch_if_there(beside, "chat_template.jinja")
-    ):
-        settings["chat_template"] = template.read_text(encoding="utf-8")
-    tokenizer: Any = load_tokenizer(BytePairTokenizer.kind, path, settings)
-    return tokenizer
-
-
-def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
-    """The text to train on, and the text to validate on if it is another."""
-    given = config.val_data
-    return (
-        Source.find(config.data, config.text_field),
-        None if given is None else Source.find(given, config.text_field),
+    tokenizer, model = (
+        _model_tokenizer(name, model.vocab_size),
+        pretrained.match_weights(name, model),
     )
+    return TextModel(model, tokenizer, pretrained.read_params(name, model))
 
 
-def starting_model(config: TrainConfig, text: list[str]) -> TextModel:
-    """The model at step 0: its shape, its tokenizer and its first parameters."""
-    model = outline(config, text)
-    return replace(model, params=jax.tree.map(np.array, first_weights(model.config, config)))
+def find_sources(
+    config: TrainConfig, data_format: int = 3, held_out: Collection[str] = ()
+) -> tuple[Source, Source | None]:
+    """The training data, and the validation data if it is separate.
+
+    `held_out` names files within the training folder that a run left out when it began.
+    """
+    field = config.text_field
+    if config.val_data is None:
+        return Source.find(config.data, field, format_version=data_format), None
+    validation = Source.find(config.val_data, field, format_version=data_format)
+    earlier = [Path(config.data, name).expanduser() for name in held_out]
+    exclude = replace(validation, files=(*validation.files, *filter(Path.is_file, earlier)))
+    return Source.find(config.data, field, exclude=exclude, format_version=data_format), validation
 
 
-def outline(config: TrainConfig, text: Iterable[str] | None = None) -> TextModel:
-    """The starting model, with only the shapes of its parameters."""
-    tokenizer: Tokenizer
-    if config.init_from is not None:
-        model = describe(config)
-        return TextModel(model, _tokenizer_for(model, config.init_from), model.shapes())
-    if config.tokenizer is not None:
-        tokenizer = published_tokenizer(config.tokenizer)
-    else:
-        text = text or [characters_of(source) for source in sources_of(config) if source]
-        tokenizer = CharTokenizer(set().union(*map(set, text)))
-    model = describe(config, tokenizer.vocab_size)
-    return TextModel(model, tokenizer, model.shapes())
+def new_model(config: TrainConfig) -> tuple[Any, Tokenizer]:
+    """The shape and the tokenizer of the model that a new run starts from."""
+    if config.init_from is None:
+        tokenizer = _new_tokenizer(config)
+        return describe(config, tokenizer.vocab_size), tokenizer
+    model = describe(config)
+    tokenizer = _model_tokenizer(config.init_from, model.vocab_size)
+    return pretrained.match_weights(config.init_from, model), tokenizer
 
 
 def describe(config: TrainConfig, vocab_size: int | None = None) -> Any:
@@ -128,7 +112,7 @@ def describe(config: TrainConfig, vocab_size: int | None = None) -> Any:
     trained_as: Any = {"dropout": config.dropout, "lora": config.lora or 0}
     if (name := config.init_from) is None:
         if vocab_size is None:
-            return outline(config).config
+            vocab_size = _new_tokenizer(config).vocab_size
         shape = {size: getattr(config, size) for size in SHAPE if getattr(config, size)}
         return replace(preset(config.model, vocab_size), **shape, **trained_as)
     own = pretrained.read_config(name)
@@ -143,25 +127,35 @@ def describe(config: TrainConfig, vocab_size: int | None = None) -> Any:
     return replace(shorter, max_context=own.context, **trained_as)
 
 
-def first_weights(model: Any, config: TrainConfig) -> PyTree:
-    """The first parameters, of which `strategy.place` makes or reads only each device's part."""
-    if config.init_from is None:
-        return model.streamed(config.seed)
-    published = pretrained.stream_params(config.init_from, model)
-    return lora.with_adapters(published, model.lora, config.seed)
+def first_weights(model: Any, init_from: str | None, seed: int) -> PyTree:
+    """The first parameters, of which `strategy.place` draws or reads only each device's shard."""
+    if init_from is None:
+        return model.streamed(seed)
+    return lora.with_adapters(pretrained.stream_params(init_from, model), model.lora, seed)
+
+
+def pinned(config: TrainConfig, commit: str | None = None) -> tuple[TrainConfig, str | None]:
+    """`config` with its name on the hub fixed to one commit, by default the current one."""
+    setting = "tokenizer" if config.init_from is None else "init_from"
+    name = getattr(config, setting)
+    if name is None or not _hub.is_hub_name(name):
+        return config, None
+    commit = commit or _hub.pin(name).partition("@")[2]
+    change: Any = {setting: f"{name.partition('@')[0]}@{commit}"}
+    return replace(config, **change), commit
 
 
 def frozen_in(half: Any, model: Any, params: PyTree) -> PyTree:
     """The parameters, or their shapes, with the frozen ones in the 16-bit type `half`, if any."""
 
-    def narrow(path: Any, x: Any) -> Any:
+    def cast(path: Any, x: Any) -> Any:
         if model.trainable(leaf_name(path)):
             return x
         if isinstance(x, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(x.shape, half)
         return replace(x, dtype=half) if isinstance(x, Streamed) else x.astype(half)
 
-    return params if half is None or not model.lora else jax.tree.map_with_path(narrow, params)
+    return params if half is None or not model.lora else jax.tree.map_with_path(cast, params)
 
 
 def _with_context(model: Any, context: int | None, name: str) -> Any:
@@ -170,12 +164,52 @@ def _with_context(model: Any, context: int | None, name: str) -> Any:
     return replace(model, context=context or model.context)
 
 
-def _tokenizer_for(model: Any, name: str) -> Tokenizer:
-    _hub.fetch(name, "tokenizer.json")  # says so if `name` is a config.json, and no whole model
-    tokenizer = published_tokenizer(name)
-    if tokenizer.vocab_size > model.vocab_size:
+def _new_tokenizer(config: TrainConfig) -> Tokenizer:
+    """The tokenizer of a model that is trained from scratch."""
+    if (name := config.tokenizer) is None:
+        sources = filter(None, find_sources(config))
+        return CharTokenizer("".join(map(characters_of, sources)))
+    path = _hub.file_or_fetch(name, "tokenizer.json")
+    settings = _tokenizer_settings(name if _hub.is_hub_name(name) else str(path.parent))
+    return load_tokenizer(BytePairTokenizer.kind, path, settings)
+
+
+def _model_tokenizer(name: str, vocab_size: int) -> Tokenizer:
+    """The tokenizer of a published model, with that model's stop tokens."""
+    path, config = _hub.fetch(name, "tokenizer.json"), _read_json(name, "config.json") or {}
+    settings = replace(
+        _tokenizer_settings(name),
+        token_ids={
+            key: x for key, x in config.items() if key.endswith("_token_id") and x is not None
+        },
+        generation_config=_read_json(name, "generation_config.json"),
+    )
+    tokenizer = load_tokenizer(BytePairTokenizer.kind, path, settings)
+    if tokenizer.vocab_size > vocab_size:
         raise UsageError(
             f"the tokenizer of {name} has {tokenizer.vocab_size:,} tokens and the model only "
-            f"{model.vocab_size:,}: use the tokenizer.json that it was trained with"
+            f"{vocab_size:,}: use the tokenizer.json that it was trained with"
         )
     return tokenizer
+
+
+def _tokenizer_settings(name: str) -> PublishedSettings:
+    """The files beside a tokenizer.json, with the priorities that they have in transformers."""
+    config = _read_json(name, "tokenizer_config.json") or {}
+    if "added_tokens_decoder" not in config:  # an older layout names its special tokens apart
+        special = _read_json(name, "special_tokens_map.json") or {}
+        config |= {key: _as_in_tokenizer_config(token) for key, token in special.items()}
+    default = _hub.fetch_if_there(name, "chat_template.jinja")
+    templates = {"default": default.read_text(encoding="utf-8")} if default else {}
+    return PublishedSettings(config, templates | _hub.extra_chat_templates(name))
+
+
+def _as_in_tokenizer_config(token: Any) -> Any:
+    if isinstance(token, list):
+        return [_as_in_tokenizer_config(each) for each in token]
+    return {"__type": "AddedToken", **token} if isinstance(token, dict) else token
+
+
+def _read_json(name: str, file: str) -> dict[str, Any] | None:
+    path = _hub.fetch_if_there(name, file)
+    return _hub.read_json(path) if path else None

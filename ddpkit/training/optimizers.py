@@ -8,28 +8,26 @@ import optax
 
 from ddpkit.models.gpt import is_matrix
 from ddpkit.sharding import PyTree, leaf_name
-from ddpkit.training.config import TrainConfig
 
-DECAY_SHARE = 0.7  # of the run
+DECAY_FRACTION = 0.7  # of the run
 
 
-def make_schedule(config: TrainConfig) -> optax.Schedule:
-    """Rise to the peak over the warm-up, hold it, then fall in a line to zero."""
-    decay_steps = max(1, min(DECAY_SHARE * config.steps, config.steps - config.warmup))
+def make_schedule(peak_lr: float, warmup: int, steps: int) -> optax.Schedule:
+    """Warm up linearly to the peak, hold it, then decay linearly to zero."""
+    decay_steps = max(1, min(DECAY_FRACTION * steps, steps - warmup))
 
     def rate(done: Any) -> Any:
-        rise, fall = (done + 1) / max(config.warmup, 1), (config.steps - done) / decay_steps
-        return config.peak_lr * jnp.clip(jnp.minimum(rise, fall), 0, 1)
+        rise, fall = (done + 1) / max(warmup, 1), (steps - done) / decay_steps
+        return peak_lr * jnp.clip(jnp.minimum(rise, fall), 0, 1)
 
     return rate
 
 
-def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
+def make_optimizer(name: str, schedule: optax.Schedule) -> optax.GradientTransformation:
     """Checkpoints store this optimizer's state, so its structure is part of their format."""
-    schedule = make_schedule(config)
-    if config.optimizer == "sgd":
+    if name == "sgd":
         return optax.sgd(schedule)  # no clipping, which would hide a wrongly scaled gradient
-    if config.optimizer == "muon":
+    if name == "muon":
         optimizer = _muon(schedule)
     else:
         optimizer = optax.adamw(
@@ -39,7 +37,7 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
 
 
 def _muon(schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Muon evens out the directions of each block's matrices. Adam takes all other weights."""
+    """Muon orthogonalizes the updates of the blocks' matrices. Adam trains all other weights."""
 
     def matrix_axes(params: PyTree) -> PyTree:
         each_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
@@ -52,7 +50,7 @@ def _muon(schedule: optax.Schedule) -> optax.GradientTransformation:
         ns_steps=3,  # of the usual 5, which cost more and trained no better
         beta=0.9,
         weight_decay=0.1,
-        consistent_rms=0.2,  # steps of Adam's size, so that one rate serves both
+        consistent_rms=0.2,  # updates of Adam's size, so that one rate serves both
         muon_weight_dimension_numbers=matrix_axes,
         adam_b1=0.8,
         adam_b2=0.99,

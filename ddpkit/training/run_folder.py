@@ -4,22 +4,22 @@ import contextlib
 import io
 import itertools
 import json
-import math
-import warnings
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ddpkit._limits import MOST
 from ddpkit.cluster.processes import is_leader, largest
+from ddpkit.data.byte_pairs import BytePairTokenizer, PublishedSettings
 from ddpkit.data.sources import BUILT_IN
 from ddpkit.data.tokenizers import Tokenizer, load_tokenizer
 from ddpkit.errors import UsageError
 from ddpkit.models.dropout import THREEFRY
 from ddpkit.models.gpt import GPTConfig
 from ddpkit.models.llama import LlamaConfig
+from ddpkit.sharding import PyTree
 from ddpkit.training import checkpoints
 from ddpkit.training._checkpoint_files import FORMAT_VERSION, require_known_format
 from ddpkit.training._folder import Folder
@@ -28,16 +28,30 @@ from ddpkit.training.logs import Record, write_whole
 from ddpkit.training.model import SHAPE, TextModel
 
 _FAMILIES: dict[str, Any] = {"gpt": GPTConfig, "llama": LlamaConfig}
+# These entries of summary.json describe the steps, so a resume that takes no step keeps them.
+_TIMINGS = ("step_ms", "tokens_per_s", "peak_share", "devices", "processes", "hardware", "strategy")
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    """What a run's folder says about it."""
+    """What run.json and tokenizer.json say about a run."""
 
     config: TrainConfig
-    gpt: Any  # a GPTConfig or a LlamaConfig
+    model: Any  # a GPTConfig or a LlamaConfig
     tokenizer: Tokenizer
     data_sha256: str
+    data_format: int = FORMAT_VERSION  # the run's first format, whose rules turn files into tokens
+    held_out_files: Sequence[str] = ()  # the validation files within the training folder
+    revision: str | None = None  # the hub's commit of --init-from or --tokenizer
+
+    def text_model(self, params: PyTree) -> TextModel:
+        """The run's model with these parameters, ready to sample from or to convert."""
+        tokenizer = self.tokenizer
+        # Formats 1 and 2 trained no start token. A Llama knows it from pretraining; a GPT does not.
+        never_saw_start = self.data_format < 3 and isinstance(self.model, GPTConfig)
+        if never_saw_start and isinstance(tokenizer, BytePairTokenizer) and tokenizer.start:
+            tokenizer = tokenizer.without_start()
+        return TextModel(self.model, tokenizer, params)
 
 
 class RunFolder(Folder):
@@ -69,22 +83,50 @@ class RunFolder(Folder):
 
     def read(self) -> StoredRun:
         """The stored settings, model shape and tokenizer."""
-        config, gpt, stored = self._read_settings()
-        tokenizer = load_tokenizer(stored["tokenizer"], self.tokenizer, stored["tokenizer_config"])
-        spare = gpt.vocab_size - tokenizer.vocab_size  # a published model may have spare rows
+        with self._parsing() as stored:
+            config, family = self._config(stored), _FAMILIES[stored.get("family", "gpt")]
+            # Format 1 had only these dropout masks, and did not name them.
+            model = family(**{"dropout_masks": THREEFRY, **stored["model"]})
+            names = [each.name for each in fields(PublishedSettings)]
+            settings = {name: stored[name] for name in names if stored.get(name) is not None}
+            run = StoredRun(
+                config,
+                model,
+                load_tokenizer(stored["tokenizer"], self.tokenizer, PublishedSettings(**settings)),
+                stored["data_sha256"],
+                stored.get("data_format", stored["format_version"]),
+                stored.get("held_out_files", ()),
+                stored.get("revision"),
+            )
+        spare = model.vocab_size - run.tokenizer.vocab_size  # a published model may have spare rows
         fits = spare == 0 or (spare > 0 and config.init_from is not None)
-        if not fits or stored["tokenizer_crc32"] not in (None, _checksum(tokenizer)):
+        if not fits or stored.get("tokenizer_crc32") not in (None, _checksum(run.tokenizer)):
             raise UsageError(
                 f"{self.tokenizer} belongs to another model than this run's: put back a copy of "
                 "the one that it was trained with"
             )
-        return StoredRun(config, gpt, tokenizer, stored["data_sha256"])
+        return run
 
     def read_config(self) -> TrainConfig:
         """The stored settings alone."""
-        return self._read_settings()[0]
+        with self._parsing() as stored:
+            return self._config(stored)
 
-    def _read_settings(self) -> tuple[TrainConfig, Any, dict[str, Any]]:
+    def read_revision(self) -> str | None:
+        """The hub's commit that the run started from, if there is a run."""
+        if not self.settings.exists():
+            return None
+        with self._parsing() as stored:
+            return stored.get("revision")
+
+    def _config(self, stored: dict[str, Any]) -> TrainConfig:
+        # Format 1 read every file as plain text, and stored even a number of steps past the limit.
+        steps = min(stored["config"]["steps"], MOST["steps"])
+        return TrainConfig(**{"text_field": "", **stored["config"], "steps": steps}, out=self.path)
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[dict[str, Any]]:
+        """The contents of run.json. A missing or malformed entry is reported as damage."""
         if not self.settings.is_file():
             raise UsageError(
                 f"there is no run and no checkpoint in {self.path}: give a folder that "
@@ -93,16 +135,7 @@ class RunFolder(Folder):
         try:
             stored = json.loads(self.settings.read_bytes())
             require_known_format(stored["format_version"], self.path)
-            # Version 0.1 stored any number of steps, though it could not take them.
-            steps = min(stored["config"]["steps"], MOST["steps"])
-            # It also read every file as plain text.
-            given = {"text_field": "", **stored["config"], "steps": steps}
-            config = TrainConfig(**given, out=self.path)
-            rest = {name: stored[name] for name in ("tokenizer", "data_sha256")}
-            rest |= {name: stored.get(name) for name in ("tokenizer_crc32", "tokenizer_config")}
-            family = _FAMILIES[stored.get("family", "gpt")]
-            # Version 0.1 had only these masks, and did not name them.
-            return config, family(**{"dropout_masks": THREEFRY, **stored["model"]}), rest
+            yield stored
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError) as error:
@@ -110,7 +143,7 @@ class RunFolder(Folder):
 
     def write(self, run: StoredRun) -> None:
         """Store the settings with their defaults filled in, since a later release's may differ."""
-        shape = {name: getattr(run.gpt, name) for name in SHAPE}
+        shape = {name: getattr(run.model, name) for name in SHAPE}
         config = asdict(replace(run.config, lr=run.config.peak_lr, **shape))
         del config["out"]  # the folder may move
         for name in ("data", "val_data"):
@@ -119,20 +152,29 @@ class RunFolder(Folder):
         stored = {
             "format_version": FORMAT_VERSION,
             "config": config,
-            "family": next(name for name, kind in _FAMILIES.items() if isinstance(run.gpt, kind)),
-            "model": asdict(run.gpt),
+            "family": next(name for name, kind in _FAMILIES.items() if isinstance(run.model, kind)),
+            "model": asdict(run.model),
             "tokenizer": run.tokenizer.kind,
             "tokenizer_crc32": _checksum(run.tokenizer),
-            "tokenizer_config": getattr(run.tokenizer, "settings", None),
             "data_sha256": run.data_sha256,
+            "data_format": run.data_format,
+            "held_out_files": run.held_out_files,
+            "revision": run.revision,
         }
+        if isinstance(run.tokenizer, BytePairTokenizer):
+            stored |= asdict(run.tokenizer.settings)
         write_whole(self.settings, json.dumps(stored, indent=2) + "\n")
         write_whole(self.tokenizer, run.tokenizer.to_json())
 
+    def stored_timings(self) -> dict[str, Any]:
+        """What summary.json says about the speed of the steps, if the run had finished."""
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            summary = dict(json.loads(self.summary.read_bytes()))
+            return {name: summary[name] for name in _TIMINGS if name in summary}
+        return {}
+
     def write_results(self, summary: Mapping[str, Any], history: Sequence[Record]) -> None:
         """The loss curve, and then the summary, which marks the run as finished."""
-        if self._has_summary_like(summary):  # with the timings of the steps that were taken then
-            return
         from matplotlib.figure import Figure  # slow to import
 
         figure = Figure(figsize=(7, 3.4), layout="constrained")
@@ -147,17 +189,6 @@ class RunFolder(Folder):
         figure.savefig(picture := io.BytesIO())
         write_whole(self.picture, picture.getvalue())
         write_whole(self.summary, json.dumps(summary, indent=2) + "\n")
-
-    def _has_summary_like(self, summary: Mapping[str, Any]) -> bool:
-        if not self.summary.exists():
-            return False
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            old = json.loads(self.summary.read_bytes())
-            same_loss = math.isclose(old["val_loss"], summary["val_loss"], rel_tol=0.01)
-            if same_loss and all(old[name] == summary[name] for name in ("params", "steps")):
-                return True
-        warnings.warn(f"{self.summary} is not this run's summary: writing it anew", stacklevel=3)
-        return False
 
 
 def _checksum(tokenizer: Tokenizer) -> int:
@@ -187,7 +218,7 @@ def load_model(path: str | Path) -> TextModel:
             "`ddpkit train --resume`"
         )
     checkpoint = checkpoints.read_newest(folder.checkpoints, only="params")
-    return TextModel(run.gpt, run.tokenizer, checkpoint.fill("params", run.gpt.shapes()))
+    return run.text_model(checkpoint.fill("params", run.model.shapes()))
 
 
 def read_history(path: str | Path) -> list[Record]:

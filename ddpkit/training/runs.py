@@ -1,36 +1,50 @@
 """`ddpkit train`: a language model and its text, passed through `fit`."""
 
 import contextlib
+import functools
 import itertools
 import math
 import shlex
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
+from ddpkit._streamed import Streamed
 from ddpkit.cluster.health import require_contact
-from ddpkit.cluster.processes import barrier, is_leader, require_same
+from ddpkit.cluster.processes import barrier, differing, is_leader, require_same
 from ddpkit.costs.gpus import identify
 from ddpkit.costs.memory import total_bytes
 from ddpkit.data.corpus import Corpus
+from ddpkit.data.documents import VALIDATION, Source
 from ddpkit.devices import describe, training_devices
 from ddpkit.errors import UsageError
 from ddpkit.models._description import Description, step_flops
-from ddpkit.sharding import Batch, named_leaves
+from ddpkit.models.layered import LayeredModel
+from ddpkit.sharding import Batch, PyTree, named_leaves
 from ddpkit.strategies import State, Strategy, find_strategy, parallelize
+from ddpkit.strategies._core.precision import half_dtype
 from ddpkit.training import checkpoints
 from ddpkit.training._progress import say
 from ddpkit.training._room import REMEDY, is_out_of_memory, require_room
 from ddpkit.training.config import FIXED, TrainConfig, flag
 from ddpkit.training.logs import Record
-from ddpkit.training.loop import Diverged, FitResult, diverged, fit, mean_metrics
-from ddpkit.training.model import TextModel, first_weights, frozen_in, outline, sources_of
-from ddpkit.training.optimizers import make_optimizer
+from ddpkit.training.loop import Diverged, diverged, fit, mean_metrics
+from ddpkit.training.model import (
+    TextModel,
+    find_sources,
+    first_weights,
+    frozen_in,
+    new_model,
+    pinned,
+)
+from ddpkit.training.optimizers import make_optimizer, make_schedule
 from ddpkit.training.run_folder import RunFolder, StoredRun
 from ddpkit.training.signals import Interrupted, StopRequest
 
@@ -39,6 +53,7 @@ OnStep: TypeAlias = Callable[[Record], None] | None
 ESTIMATE_BATCHES = 8  # of validation text, for each point of the curve
 BUCKET_MB = 25  # for the hand-written all-reduces; the size that PyTorch's DDP uses
 _SLOW_TO_READ = 10**7  # bytes of text
+_PATHS = ("data", "val_data", "tokenizer", "init_from", "out")  # may differ between machines
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +79,7 @@ def train(
 ) -> TrainResult:
     """Train a new model. `on_step` is given each step's record.
 
-    Weights of more than `gather_bytes` are never made whole: the result has only their shapes.
+    Weights of more than `gather_bytes` are never gathered: the result has only their shapes.
 
     Raises `Interrupted` after a signal, and `Diverged` if the loss turns to NaN.
     """
@@ -95,102 +110,144 @@ def pick_devices(config: TrainConfig) -> list[Any]:
 
 
 def make_strategy(
-    config: TrainConfig, gpt: Description, devices: list[Any] | None = None
+    config: TrainConfig, model: Description, devices: list[Any] | None = None
 ) -> Strategy:
     """The model's loss and the optimizer, under the strategy that `config` asks for."""
     options, by_hand = config.options, config.all_reduce not in (None, "psum")
     takes_buckets = "bucket_bytes" in find_strategy(config.strategy).supports
     if bucket_mb := config.bucket_mb or (BUCKET_MB if by_hand and takes_buckets else None):
         options["bucket_bytes"] = math.ceil(bucket_mb * 2**20)
-    loss_fn, devices = gpt.loss(unroll=True), devices or pick_devices(config)
-    optimizer = make_optimizer(config)
+    loss_fn, devices = model.loss(unroll=True), devices or pick_devices(config)
+    if model.lora and (half := half_dtype(config.precision, devices[0])) is not None:
+        loss_fn = _computing_in(half, loss_fn)
+    schedule = make_schedule(config.peak_lr, config.warmup, config.steps)
+    optimizer = make_optimizer(config.optimizer, schedule)
     options["probe"] = False  # our own models' losses are known to be plain means
-    options["trainable"] = gpt.trainable
+    options["trainable"] = model.trainable
     return parallelize(loss_fn, optimizer, config.strategy, devices, donate=True, **options)
+
+
+def _computing_in(half: Any, model: LayeredModel) -> LayeredModel:
+    """The model, with frozen weights that are held in float32 cast to `half` as they are used."""
+
+    def casting(layer: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda weights, *rest: layer(jax.tree.map(lambda x: x.astype(half), weights), *rest)
+
+    embed, block, head = map(casting, (model.embed, model.block, model.head))
+    return replace(model, embed=embed, block=block, head=head)
+
+
+@dataclass(frozen=True)
+class _Data:
+    """The corpus as `fit` sees it: a batch for each step, and a validation loss."""
+
+    corpus: Corpus
+    strategy: Strategy
+    batch_size: int
+    seed: int
+    dropout_keys: bool
+    estimate_every: int
+
+    @functools.cached_property
+    def own_examples(self) -> np.ndarray:
+        return self.strategy.own_examples(self.batch_size)
+
+    def batch(self, steps_taken: int) -> Batch:
+        step, keys = steps_taken + 1, self.dropout_keys
+        return self.corpus.batch(step, self.batch_size, self.seed, keys, self.own_examples)
+
+    def estimate(self, step: int, state: State) -> Record:
+        """The loss on a few validation batches."""
+        if step % self.estimate_every:  # the last step, after which the whole text is validated
+            return {}
+        batches = self.corpus.validation_batches(
+            self.batch_size, ESTIMATE_BATCHES, self.own_examples
+        )
+        return {"val_estimate": self._mean_loss(step, state, batches)}
+
+    def validate(self, step: int, state: State, saved: bool) -> float:
+        """The loss on the whole validation text. That can take long, so a signal stops it."""
+        with StopRequest() as stop:
+            batches = self.corpus.validation_batches(self.batch_size, only=self.own_examples)
+            until_stopped = itertools.takewhile(lambda _: not stop.agreed(), batches)
+            loss = self._mean_loss(step, state, until_stopped)
+        stop.raise_if_agreed(step, saved=saved)
+        return loss
+
+    def _mean_loss(self, step: int, state: State, batches: Iterable[Batch]) -> float:
+        loss = float(mean_metrics(self.strategy, state, batches).get("loss", 0))
+        if not math.isfinite(loss):
+            raise diverged(f"the validation loss is {loss} after step {step}")
+        return loss
 
 
 def _run(
     config: TrainConfig, resuming: bool, quiet: bool, on_step: OnStep, gather_bytes: float
 ) -> TrainResult:
-    require_contact(pick_devices(config))
+    """Resolve the settings into a model, its data and a strategy, and pass them to `fit`."""
+    require_contact(devices := pick_devices(config))
     folder = None if config.out is None else RunFolder(config.out)
-    found = earlier, saved = _look_into(folder, resuming)
-    if config.lora and not (config.init_from or saved):
-        warnings.warn("--lora freezes random weights here: add --init-from", stacklevel=3)
-    if sources_of(config)[0].bytes > _SLOW_TO_READ:
-        say(f"Reading {config.data}.", quiet)
-    model, corpus = _model_and_corpus(config, folder if saved else None)
-    paths = ("data", "val_data", "tokenizer", "init_from", "out")
-    # Those may be spelled otherwise on another machine
-    settings = {flag(name): x for name, x in vars(config).items() if name not in paths}
+    found = earlier, saved = _inspect(folder, resuming)
+    if folder and saved:
+        run, corpus = _resumed_run(config, folder, quiet)
+    else:
+        run, corpus = _new_run(
+            config, folder.read_revision() if folder and resuming else None, quiet
+        )
+    settings = {flag(name): x for name, x in vars(config).items() if name not in _PATHS}
     require_same({**settings, "their text": corpus.sha256, "the checkpoints they see": saved})
-    strategy = make_strategy(config, model.config)
-    require_room(model.config, strategy, config.batch_size)
-    say(_introduction(config, model, corpus, strategy), quiet)
+
+    strategy = make_strategy(config, run.model, devices)
+    require_room(run.model, strategy, config.batch_size)
+    say(_introduction(run, corpus, strategy), quiet)
     if resuming and not saved:
         say(f"There is no checkpoint in {config.out}: starting afresh from step 0.", quiet)
-
-    def on_start(step: int) -> None:
-        if folder and is_leader():
-            if earlier and saved:
-                _warn_of_changes(earlier, config)
-            folder.write(StoredRun(config, model.config, model.tokenizer, corpus.sha256))
-            if step < config.steps:
-                folder.summary.unlink(missing_ok=True)
-
-    own_examples = strategy.own_examples(config.batch_size)
-
-    def batch(taken: int) -> Batch:
-        keys = config.dropout > 0
-        return corpus.batch(taken + 1, config.batch_size, config.seed, keys, only=own_examples)
-
-    params = model.params if saved else first_weights(model.config, config)
-    gather = total_bytes(model.params) <= gather_bytes
-    every = max(config.steps // 10, 50)
-
-    def estimate(step: int, state: State) -> Record:
-        if step % every:  # the last step, after which the whole text is validated
-            return {}
-        batches = corpus.validation_batches(config.batch_size, ESTIMATE_BATCHES, own_examples)
-        return {"val_estimate": _validation_loss(strategy, state, batches, step)}
+    if folder and saved:
+        params = _shapes_to_restore(run.model, strategy.half, folder.checkpoints)
+    else:
+        params = frozen_in(strategy.half, run.model, _first_params(run))
+    every, gather = max(config.steps // 10, 50), total_bytes(run.model.shapes()) <= gather_bytes
+    data = _Data(corpus, strategy, config.batch_size, config.seed, config.dropout > 0, every)
 
     with folder.locked() if folder else contextlib.nullcontext(), _with_advice(config):
-        if _look_into(folder, resuming) != found:
+        if _inspect(folder, resuming) != found:
             raise UsageError(f"another process has trained in {config.out} meanwhile: try again")
         barrier()  # every process has looked at the folder before the leader changes it
         fitted = fit(
             strategy,
-            frozen_in(strategy.half, model.config, params),
-            batch,
+            params,
+            data.batch,
             config.steps,
             folder,
             resuming,
-            evaluate=estimate,
+            evaluate=data.estimate,
             evaluate_every=every,
             checkpoint_every=config.checkpoint_every,
             keep_checkpoints=config.keep_checkpoints,
             gather=gather,
             quiet=quiet,
-            on_start=on_start,
+            on_start=functools.partial(_record_start, folder, run, earlier if saved else None),
             on_step=on_step,
         )
         say(f"Validating on all {len(corpus.validation):,} held-out tokens.", quiet)
-        val_loss = _validate_whole_text(config, corpus, strategy, fitted.state)
-        summary = _summary(config, model, strategy, fitted, val_loss)
+        val_loss = data.validate(config.steps, fitted.state, saved=folder is not None)
+        summary = _summary(run, strategy, fitted.step_seconds, val_loss, corpus.report)
         if folder and is_leader():
+            summary |= folder.stored_timings()
             folder.write_results(summary, fitted.history)
-    trained = replace(model, params=fitted.params) if gather else model
-    return TrainResult(summary, fitted.history, trained)
+    model = run.text_model(fitted.params if gather else run.model.shapes())
+    return TrainResult(summary, fitted.history, model)
 
 
-def _look_into(folder: RunFolder | None, resuming: bool) -> tuple[TrainConfig | None, bool]:
+def _inspect(folder: RunFolder | None, resuming: bool) -> tuple[TrainConfig | None, bool]:
     """The settings of the run to resume, if there is one, and whether it has a checkpoint."""
-    if folder and not (resuming and folder.settings.exists()):
+    if folder is None:
+        return None, False
+    if not (resuming and folder.settings.exists()):
         folder.require_unused()
-    if not (folder and resuming and folder.settings.exists()):
         return None, False
     saved = bool(checkpoints.list_checkpoints(folder.checkpoints))
-    if not saved and folder.summary.exists():  # afresh would wipe its results
+    if not saved and folder.summary.exists():  # starting afresh would overwrite its results
         raise UsageError(
             f"the finished run in {folder.path} has no checkpoint left: put back a copy, or "
             "start a new run in another --out"
@@ -198,32 +255,108 @@ def _look_into(folder: RunFolder | None, resuming: bool) -> tuple[TrainConfig | 
     return folder.read_config(), saved
 
 
-def _model_and_corpus(config: TrainConfig, earlier: RunFolder | None) -> tuple[TextModel, Corpus]:
-    """`earlier` is a folder with a checkpoint to go on from. The parameters are only shapes."""
-    source, validation = sources_of(config)
-    if earlier is None:
-        model = outline(config)
-        return model, Corpus.read(source, model.tokenizer, model.config.context, validation)
-    run, cause = earlier.read(), ""
-    if (validation is None) != (run.config.val_data is None):
+def _new_run(config: TrainConfig, revision: str | None, quiet: bool) -> tuple[StoredRun, Corpus]:
+    if config.lora and not config.init_from:
+        warnings.warn("--lora freezes random weights here: add --init-from", stacklevel=4)
+    source, validation = find_sources(config)
+    _announce_reading(source, quiet)
+    at_revision, revision = pinned(config, revision)
+    model, tokenizer = new_model(at_revision)
+    corpus = Corpus.read(source, tokenizer, model.context, validation)
+    held_out = _held_out_files(source)
+    run = StoredRun(
+        config, model, tokenizer, corpus.sha256, source.format_version, held_out, revision
+    )
+    return run, corpus
+
+
+def _resumed_run(config: TrainConfig, folder: RunFolder, quiet: bool) -> tuple[StoredRun, Corpus]:
+    """The stored run under the new settings, once it is certain that its tokens are the same."""
+    run = folder.read()
+    if (config.val_data is None) != (run.config.val_data is None):
         raise UsageError(
-            f"the run in {earlier.path} held out the end of its data, which --val-data would "
+            f"the run in {folder.path} held out the end of its data, which --val-data would "
             "change: leave it out, or start a new run in another --out"
         )
+    source, validation = find_sources(config, run.data_format, run.held_out_files)
+    _announce_reading(source, quiet)
     try:
-        corpus = Corpus.read(source, run.tokenizer, run.gpt.context, validation)
+        corpus = Corpus.read_training(source, run.tokenizer, run.model.context, validation is None)
     except UsageError as error:  # unknown characters, or too few: most likely other data
-        cause = f". Reading it failed: {error}"
-    else:
-        if corpus.sha256 == run.data_sha256:
-            return TextModel(run.gpt, run.tokenizer, run.gpt.shapes()), corpus
+        raise UsageError(f"{_other_data(run, source)}. Reading it failed: {error}") from error
+    if corpus.sha256 != run.data_sha256:
+        raise UsageError(_other_data(run, source))
+    if validation is not None:
+        corpus.read_validation(validation, run.tokenizer)
+    return replace(run, config=config, held_out_files=_held_out_files(source)), corpus
+
+
+def _other_data(run: StoredRun, source: Source) -> str:
+    """Why the tokens of `source` are not those that the run was trained on."""
+    if seen := sorted(set(_held_out_files(source)) - set(run.held_out_files)):
+        return (
+            f"--val-data takes {seen[0]} out of {source.name}, and the run in {run.config.out} "
+            "did not leave it out: validate on other text, or start a new run in another --out"
+        )
     was = f"{run.config.data} as it was then"
-    if run.config.data == config.data == "python-docs":
+    if run.config.data == source.name == "python-docs":
         was = "the python-docs of another Python version"
-    raise UsageError(
-        f"the run in {earlier.path} was trained on other data ({was}), not on the text of "
-        f"{config.data}: give that text as --data, or start a new run in another --out{cause}"
+    return (
+        f"the run in {run.config.out} was trained on other data ({was}), not on the text of "
+        f"{source.name}: give that text as --data, or start a new run in another --out"
     )
+
+
+def _held_out_files(source: Source) -> list[str]:
+    folder = Path(source.name).expanduser()
+    return [Path(x).relative_to(folder).as_posix() for x in source.left_out.get(VALIDATION, [])]
+
+
+def _announce_reading(source: Source, quiet: bool) -> None:
+    if source.bytes > _SLOW_TO_READ:
+        say(f"Reading {source.name}.", quiet)
+
+
+def _first_params(run: StoredRun) -> PyTree:
+    """The parameters at step 0. Each process reads published ones itself, so they are compared."""
+    name = pinned(run.config, run.revision)[0].init_from
+    params = first_weights(run.model, name, run.config.seed)
+    compared = jax.process_count() > 1
+    if compared and differing({"model": run.model, "weights": name and _checksum(params)}):
+        raise UsageError(
+            f"the processes find different models under --init-from {run.config.init_from}: copy "
+            "the same folder to every machine, or name one commit on the hub as NAME@REVISION"
+        )
+    return params
+
+
+def _checksum(params: PyTree) -> int:
+    checksum = 0
+    for leaf in jax.tree.leaves(params):
+        for block in leaf.blocks() if isinstance(leaf, Streamed) else [leaf]:
+            checksum = zlib.crc32(np.ascontiguousarray(block, np.float32).data, checksum)
+    return checksum
+
+
+def _shapes_to_restore(model: Description, half: Any, folder: Path) -> PyTree:
+    """Frozen weights are held in `half` only if they were saved in it, so no digit is lost."""
+    if not model.lora or half is None:
+        return model.shapes()
+    saved_in_half = checkpoints.find_newest(folder).leaves["params/tokens"].dtype == half
+    return frozen_in(half if saved_in_half else None, model, model.shapes())
+
+
+def _record_start(
+    folder: RunFolder | None, run: StoredRun, earlier: TrainConfig | None, step: int
+) -> None:
+    """Store the settings, once `fit` has found nothing to refuse."""
+    if folder is None or not is_leader():
+        return
+    if earlier:
+        _warn_of_changes(earlier, run.config)
+    folder.write(run)
+    if step < run.config.steps:
+        folder.summary.unlink(missing_ok=True)
 
 
 def _warn_of_changes(before: TrainConfig, config: TrainConfig) -> None:
@@ -236,25 +369,6 @@ def _warn_of_changes(before: TrainConfig, config: TrainConfig) -> None:
         old, new = getattr(before, name), getattr(config, name)
         if old != new:
             warnings.warn(f"{flag(name)} was {old} and is now {new}: {effect}", stacklevel=2)
-
-
-def _validation_loss(strategy: Strategy, state: State, batches: Iterable[Any], step: int) -> float:
-    loss = float(mean_metrics(strategy, state, batches).get("loss", 0))
-    if not math.isfinite(loss):
-        raise diverged(f"the validation loss is {loss} after step {step}")
-    return loss
-
-
-def _validate_whole_text(
-    config: TrainConfig, corpus: Corpus, strategy: Strategy, state: State
-) -> float:
-    with StopRequest() as stop:  # a large text takes long
-        size = config.batch_size
-        batches = corpus.validation_batches(size, only=strategy.own_examples(size))
-        wanted = itertools.takewhile(lambda _: not stop.agreed(), batches)
-        loss = _validation_loss(strategy, state, wanted, config.steps)
-    stop.raise_if_agreed(config.steps, saved=config.out is not None)
-    return loss
 
 
 @contextlib.contextmanager
@@ -276,19 +390,23 @@ def _with_advice(config: TrainConfig) -> Iterator[None]:
 
 
 def _summary(
-    config: TrainConfig, model: TextModel, strategy: Strategy, fitted: FitResult, val_loss: float
+    run: StoredRun,
+    strategy: Strategy,
+    step_seconds: Sequence[float],
+    val_loss: float,
+    data_report: str,
 ) -> dict[str, Any]:
-    seconds = statistics.median(fitted.step_seconds) if fitted.step_seconds else None
-    tokens = config.batch_size * model.config.context
+    seconds = statistics.median(step_seconds) if step_seconds else None
+    tokens = run.config.batch_size * run.model.context
     gpu, peak_share = identify(strategy.devices[0].device_kind), None
     if gpu and seconds:
-        peak = len(strategy.devices) * gpu.peak_flops(config.precision)
-        peak_share = round(tokens * step_flops(model.config) / seconds / peak, 4)
+        peak = len(strategy.devices) * gpu.peak_flops(run.config.precision)
+        peak_share = round(tokens * step_flops(run.model) / seconds / peak, 4)
     return {
-        "params": model.size,
-        "trained_params": _trained_size(model),
-        "vocab_size": model.config.vocab_size,
-        "steps": config.steps,
+        "params": _count_params(run.model),
+        "trained_params": _count_params(run.model, run.model.trainable),
+        "vocab_size": run.model.vocab_size,
+        "steps": run.config.steps,
         "val_loss": val_loss,
         "step_ms": seconds and round(1000 * seconds, 3),
         "tokens_per_s": seconds and round(tokens / seconds, 1),
@@ -297,24 +415,27 @@ def _summary(
         "processes": jax.process_count(),
         "hardware": describe(strategy.devices),
         "strategy": strategy.name,
+        "data_report": data_report,
     }
 
 
-def _trained_size(model: TextModel) -> int:
-    is_trained = model.config.trainable or (lambda _: True)
-    return sum(x.size for name, x in named_leaves(model.params).items() if is_trained(name))
+def _count_params(model: Description, only: Callable[[str], bool] | None = None) -> int:
+    return sum(x.size for name, x in named_leaves(model.shapes()).items() if not only or only(name))
 
 
-def _introduction(config: TrainConfig, model: TextModel, corpus: Corpus, strategy: Strategy) -> str:
+def _introduction(run: StoredRun, corpus: Corpus, strategy: Strategy) -> str:
+    config, model = run.config, run.model
     lines = [
+        corpus.report,
         f"Data: {config.data}, {len(corpus.train):,} tokens to train and "
-        f"{len(corpus.validation):,} to validate, {model.config.vocab_size:,} distinct.",
-        f"Model: {model.size:,} parameters; {model.config.layers} layers, {model.config.heads} "
-        f"heads, width {model.config.width}, context {model.config.context}.",
-        f"Strategy: {strategy.name} on {describe(strategy.devices)}.",
+        f"{len(corpus.validation):,} to validate, {model.vocab_size:,} distinct.",
+        f"Model: {_count_params(model):,} parameters; {model.layers} layers, {model.heads} "
+        f"heads, width {model.width}, context {model.context}.",
     ]
-    if config.lora:
-        lines.insert(2, f"LoRA: rank {config.lora}, so {_trained_size(model):,} are trained.")
+    if model.lora:
+        trained = _count_params(model, model.trainable)
+        lines.append(f"LoRA: rank {model.lora}, so {trained:,} are trained.")
+    lines.append(f"Strategy: {strategy.name} on {describe(strategy.devices)}.")
     if (config.devices or 0) > len(strategy.devices):
         lines.append(f"{strategy.name} uses {len(strategy.devices)} of --devices {config.devices}.")
     return "\n".join(lines)

@@ -30,8 +30,9 @@ def test_a_run_says_that_it_compiles_and_leaves_a_trace_and_its_share(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(runs, "identify", lambda _: replace(GPUS["T4"], tflops_32=1e-6))
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as stop:
         main(f"{TRAIN} --steps 3 --dropout 0.1 --out run --profile trace".split())
+    assert stop.value.code == 0
     printed, bar = capsys.readouterr()
     assert "compiling" in bar
     assert "compiling" not in bar.split("\r")[-1]

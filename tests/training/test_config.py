@@ -58,13 +58,13 @@ def test_another_strategy_leaves_the_old_ones_options_behind():
 
 
 def test_the_learning_rate_warms_up_holds_and_decays():
-    schedule = make_schedule(TrainConfig(steps=2000, lr=1e-3, warmup=100))
+    schedule = make_schedule(1e-3, warmup=100, steps=2000)
     rates = [float(schedule(step)) for step in (0, 99, 600, 1300, 1999)]
     assert rates == pytest.approx([1e-5, 1e-3, 1e-3, 5e-4, 1e-3 / 1400], rel=1e-4)
 
 
 def test_the_warm_up_does_not_depend_on_the_length_of_the_run():
-    short, long = (make_schedule(TrainConfig(steps=steps)) for steps in (20, 2000))
+    short, long = (make_schedule(3e-3, warmup=50, steps=steps) for steps in (20, 2000))
     assert [short(step) for step in range(20)] == [long(step) for step in range(20)]
 
 

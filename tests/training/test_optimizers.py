@@ -6,11 +6,10 @@ import pytest
 
 import ddpkit
 from ddpkit.models.gpt import GPTConfig, gpt_loss, init_params
-from ddpkit.training import TrainConfig
-from ddpkit.training.optimizers import make_optimizer
+from ddpkit.training.optimizers import make_optimizer, make_schedule
 
 GPT = GPTConfig(vocab_size=11, layers=3, heads=2, width=8, context=6)
-MUON = make_optimizer(TrainConfig(optimizer="muon"))
+MUON = make_optimizer("muon", make_schedule(0.012, warmup=50, steps=1000))
 
 
 def test_muon_treats_each_layers_matrix_on_its_own():

@@ -201,8 +201,8 @@ def test_resuming_no_run_a_newer_one_or_a_busy_one_says_so(out):
     shutil.rmtree(out / "checkpoints")
     with pytest.raises(UsageError, match="no checkpoint left"):
         training.resume(out)
-    (out / "run.json").write_text('{"format_version": 3}')
-    with pytest.raises(UsageError, match="newer format version 3"):
+    (out / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(UsageError, match="newer format version 99"):
         training.resume(out)
     (out / "run.json").write_text('{"format_ver')
     with pytest.raises(UsageError, match=r"run\.json is damaged"):
@@ -242,8 +242,8 @@ def one_device_log(twenty_steps):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"strategy": "pmap", "devices": 3},
-        {"strategy": "auto", "devices": 6},
+        pytest.param({"strategy": "pmap", "devices": 3}, marks=pytest.mark.long),
+        pytest.param({"strategy": "auto", "devices": 6}, marks=pytest.mark.long),
         {"strategy": "ddp", "devices": 5, "all_reduce": "ring"},
     ],
     ids=lambda changes: changes["strategy"],
@@ -268,16 +268,56 @@ def test_edited_metrics_are_told_of_and_kept(out, result):
 @pytest.mark.parametrize("text", ["", "[]", '{"val_loss": 9.0, "params": 1, "steps": 3}'])
 def test_an_empty_or_stale_summary_is_written_anew(out, result, text):
     (out / "summary.json").write_text(text)
-    with pytest.warns(UserWarning, match="is not this run's summary"):
-        training.resume(out)
+    training.resume(out)
     summary = json.loads((out / "summary.json").read_text())
     assert (summary["steps"], summary["val_loss"]) == (52, result.summary["val_loss"])
 
 
-@pytest.mark.parametrize("of_version_0_1", [False, True])
-def test_another_models_tokenizer_is_named_as_the_cause(out, result, of_version_0_1):
+@pytest.fixture
+def with_val_data(config, tmp_path):
+    """A finished run that validates on first.txt. second.txt is nearly the same text."""
+    (tmp_path / "first.txt").write_text(TEXT[:300], encoding="utf-8")
+    (tmp_path / "second.txt").write_text(TEXT[:299], encoding="utf-8")
+    settings = {"val_data": tmp_path / "first.txt", "out": tmp_path / "run"}
+    return training.train(replace(config, **settings))
+
+
+def test_the_summary_follows_the_validation_data_and_keeps_its_timings(with_val_data, tmp_path):
+    before = with_val_data.summary
+    after = training.resume(tmp_path / "run", val_data=tmp_path / "second.txt").summary
+    assert json.loads((tmp_path / "run/summary.json").read_text()) == after
+    assert after["val_loss"] != before["val_loss"] == pytest.approx(after["val_loss"], rel=0.01)
+    assert after["step_ms"] == before["step_ms"] > 0
+
+
+def test_a_character_in_the_validation_file_is_blamed_on_that_file(with_val_data, tmp_path):
+    (tmp_path / "second.txt").write_text("the 企鹅", encoding="utf-8")
+    with pytest.raises(UsageError, match=r"^in .*second\.txt, the characters '企鹅'") as refusal:
+        training.resume(tmp_path / "run", val_data=tmp_path / "second.txt")
+    assert "other data" not in str(refusal.value)
+
+
+def test_validation_data_in_the_training_folder_stays_out_for_the_whole_run(
+    config, tmp_path, capsys
+):
+    data, out = tmp_path / "data", tmp_path / "run"
+    data.mkdir()
+    for name, text in {"data/a": TEXT, "data/b": TEXT[:99], "data/c": TEXT[:9], "d": "the"}.items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    first = training.train(replace(config, data=data, val_data=data / "b", out=out), quiet=False)
+    printed = capsys.readouterr().out
+    assert f"{len(TEXT) + 2 + 9:,} tokens to train and 99 to validate" in printed
+    assert "Left out b (validation data)" in first.summary["data_report"] in printed
+    for changes in ({"val_data": tmp_path / "d"}, {}):
+        assert training.resume(out, **changes).losses == first.losses
+    with pytest.raises(UsageError, match="--val-data takes c out of"):
+        training.resume(out, val_data=data / "c")
+
+
+@pytest.mark.parametrize("of_format_1", [False, True])
+def test_another_models_tokenizer_is_named_as_the_cause(out, result, of_format_1):
     characters = result.model.tokenizer.characters[1:] + "é"  # as many as before
-    if of_version_0_1:  # which stored no checksum, so that only the size can tell
+    if of_format_1:  # which stored no checksum, so that only the size can tell
         stored, characters = json.loads((out / "run.json").read_text()), "abc"
         del stored["tokenizer_crc32"]
         (out / "run.json").write_text(json.dumps(stored))
@@ -292,7 +332,7 @@ def test_too_many_steps_leave_a_run_able_to_resume(out, result):
     with pytest.raises(UsageError, match="--steps is 3,000,000,000, which is past the limit"):
         training.resume(out, steps=3 * 10**9)
     assert contents(out) == before
-    stored = json.loads((out / "run.json").read_text())  # as version 0.1 left it after that
+    stored = json.loads((out / "run.json").read_text())  # as format 1 left it after that
     stored["config"]["steps"] = 3 * 10**9
     (out / "run.json").write_text(json.dumps(stored))
     with pytest.warns(UserWarning, match="--steps was"):
