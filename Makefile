@@ -4,7 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Flags for `ddpkit train`, `ddpkit lab` or pytest, as in: make train ARGS="--steps 200"
 ARGS ?=
-LESSONS ?= $(wildcard notebooks/[0-9]*.ipynb)
+# The short lessons come last, so that no worker waits long for another at the end.
+LESSONS ?= $(shell ls -r notebooks/[0-9]*.ipynb)
 WORKERS ?= 2
 # 1 installs JAX's CUDA build. The default is 1 where there is an NVIDIA GPU.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
@@ -14,7 +15,7 @@ REFERENCE ?= 1
 NEWEST_PINS ?= requirements/newest.txt
 
 # The commit of the last release, whose lessons readers hold copies of.
-RELEASE := e5bc5aa
+RELEASE := b085cb2
 RELEASED := build/released
 
 BIN := $(VENV)/bin
@@ -25,24 +26,27 @@ GPU := $(VENV)-gpu
 TORCH := $(VENV)-reference
 export DDPKIT_REFERENCE_PYTHON ?= $(abspath $(TORCH))/bin/python
 
-# What CI runs of the released lessons, and on the newest versions. test-long runs everything.
-RELEASED_LESSONS ?= notebooks/0[58]_* notebooks/14_*
-NEWEST_LESSONS ?= notebooks/0[356]_*
-NEWEST_TESTS ?= tests/strategies/test_contract.py tests/costs tests/training/test_stored_runs.py \
-	tests/strategies/test_trees.py tests/models/test_pretrained.py
+# The samples that CI takes of the stages that repeat tests and lessons. test-long takes them whole.
+COLAB_SAMPLE ?= --one-in=6
+NEWEST_SAMPLE ?= --one-in=3 notebooks/06_* tests/strategies/test_contract.py tests/costs \
+	tests/training/test_stored_runs.py tests/strategies/test_trees.py tests/models/test_pretrained.py
+RELEASED_SAMPLE ?= -m "not long" notebooks/08_*
 
 # Containers often set this. Under it, each process that a test starts compiles all of JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests and the stored outputs are for eight simulated devices, on a machine with GPUs too.
 SIMULATED := env -u DDPKIT_DEVICES JAX_PLATFORMS=cpu
-TESTS := -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
-NBVAL := -m pytest -q -n $(WORKERS) --dist loadscope --nbval-current-env $(ARGS)
+PYTEST := -m pytest -q -n $(WORKERS) --durations 15 $(ARGS)
+TESTS := $(PYTEST) --dist worksteal
+NBVAL := $(PYTEST) --dist loadscope --no-loadscope-reorder --nbval-current-env
 QUICK := -m "not system and not places and not long and not gpu"
-OTHER_VERSIONS := -m "(not system or every_version) and not places and not long and not gpu"
+OTHER_VERSIONS := (not system or every_version) and not places and not gpu
+SMOKE := --smoke --torch-python $(TORCH)/bin/python
+LONG := $(addprefix test-long-,default released colab newest gpu bench)
 
 .PHONY: help train lab test test-quick test-system test-lessons test-lax test-places test-colab \
-	test-newest test-gpu test-released test-long lint site outputs bench-smoke always
+	test-newest test-gpu test-released test-long $(LONG) lint site outputs bench-smoke always
 
 help:
 	@grep -E '^[a-z-]+:.*## ' Makefile | awk -F ':.*## ' '{ printf "make %-14s %s\n", $$1, $$2 }'
@@ -70,32 +74,44 @@ test-lax: $(VENV)/.test ## Run the lessons on this machine's devices, checking t
 test-places: $(VENV)/.dev ## Installed packages, exported lessons, the site, JupyterLab in a browser
 	$(SIMULATED) $(BIN)/python $(TESTS) -m "places and not long"
 
-test-colab: $(COLAB)/.test ## The library's tests on Colab's versions and the lower bounds
-	$(SIMULATED) $(COLAB)/bin/python $(TESTS) $(OTHER_VERSIONS)
+test-colab: $(COLAB)/.test ## A sample of the tests, on Colab's versions and the lower bounds
+	$(SIMULATED) $(COLAB)/bin/python $(TESTS) -m "$(OTHER_VERSIONS) and not long" $(COLAB_SAMPLE)
 
-test-newest: $(NEWEST)/.test ## The tests and lessons closest to JAX, on the newest versions
-	$(SIMULATED) $(NEWEST)/bin/python $(TESTS) $(OTHER_VERSIONS) $(NEWEST_TESTS)
-	$(SIMULATED) $(NEWEST)/bin/python $(NBVAL) --nbval-lax $(NEWEST_LESSONS)
+test-newest: $(NEWEST)/.test ## A sample of the tests and lessons closest to JAX, on the newest versions
+	$(SIMULATED) $(NEWEST)/bin/python $(NBVAL) --nbval-lax -m "$(OTHER_VERSIONS) and not long" $(NEWEST_SAMPLE)
 
-test-gpu: $(GPU)/.test ## Compile every strategy, and the lessons' claims, for GPUs that are absent
+test-gpu: $(GPU)/.test ## Compile strategies, and a lesson's claims, for GPUs that are absent
 	$(SIMULATED) $(GPU)/bin/python -c "import ddpkit._cuda_plugin as p; assert p.installed()"
 	$(SIMULATED) $(GPU)/bin/python $(TESTS) -m "gpu and not long"
-	$(SIMULATED) $(GPU)/bin/python $(NBVAL) --nbval-lax notebooks/19_*
 
-test-released: $(VENV)/.test ## The released manual, solutions and lessons, on this library
-	rm -rf $(RELEASED) && mkdir -p $(RELEASED)
-	git archive $(RELEASE) README.md docs notebooks pyproject.toml tests | tar -x -C $(RELEASED)
-	cd $(RELEASED) && $(SIMULATED) $(abspath $(BIN))/python $(TESTS) tests/test_docs.py \
-		tests/course/test_exercises.py -k "examples_run or printed_solution"
-	cd $(RELEASED) && $(SIMULATED) $(abspath $(BIN))/python $(NBVAL) --nbval-lax $(RELEASED_LESSONS)
+test-released: $(VENV)/.test ## The released manual, solutions and one lesson, on this library
+	scripts/check-out-release $(RELEASE) $(RELEASED)
+	cd $(RELEASED) && $(SIMULATED) $(abspath $(BIN))/python $(NBVAL) --nbval-lax $(RELEASED_SAMPLE) \
+		tests/test_docs.py::test_a_pages_examples_run \
+		tests/course/test_exercises.py::test_printed_solution_is_correct
 
-test-long: $(VENV)/.dev $(TORCH)/.installed $(GPU)/.test $(NEWEST)/.test ## Soaks and full matrices, which the other targets leave out
+test-long: $(LONG) ## Everything that the other targets leave out
+
+test-long-default: $(VENV)/.dev $(TORCH)/.installed
 	$(SIMULATED) $(BIN)/python $(TESTS) -m "long and not gpu"
+
+test-long-released:
+	$(MAKE) test-released RELEASED_SAMPLE=notebooks
+
+test-long-colab: $(COLAB)/.test $(TORCH)/.installed
+	$(SIMULATED) $(COLAB)/bin/python $(TESTS) -m "$(OTHER_VERSIONS)"
+
+test-long-newest: $(NEWEST)/.test $(TORCH)/.installed
+	$(SIMULATED) $(NEWEST)/bin/python $(TESTS) -m "not places and not gpu"
+	$(SIMULATED) $(NEWEST)/bin/python $(NBVAL) --nbval-lax $(LESSONS)
+
+test-long-gpu: $(GPU)/.test
 	$(SIMULATED) $(GPU)/bin/python $(TESTS) -m "long and gpu"
-	$(SIMULATED) $(GPU)/bin/python $(NBVAL) --nbval-lax notebooks/24_*
-	$(SIMULATED) $(NEWEST)/bin/python $(TESTS) -m "system and not places and not long"
-	$(MAKE) test-newest NEWEST_TESTS=tests NEWEST_LESSONS="$(LESSONS)"
-	$(MAKE) test-released RELEASED_LESSONS=notebooks
+	$(SIMULATED) $(GPU)/bin/python $(NBVAL) --nbval-lax notebooks/19_* notebooks/24_*
+
+test-long-bench: $(VENV)/.test $(TORCH)/.installed
+	$(SIMULATED) $(BIN)/python benchmarks/compare.py $(SMOKE)
+	$(SIMULATED) $(BIN)/python benchmarks/gpu.py $(SMOKE) --only start
 
 lint: $(VENV)/.dev ## ruff on everything, mypy on ddpkit/
 	$(BIN)/ruff check .
@@ -113,9 +129,8 @@ FULLEST := $(if $(filter Linux,$(shell uname)),$(GPU),$(VENV))
 outputs: $(FULLEST)/.test ## Run the lessons and store their outputs
 	echo $(LESSONS) | $(SIMULATED) xargs -n 1 -P $(WORKERS) $(FULLEST)/bin/python scripts/refresh_outputs.py
 
-bench-smoke: $(VENV)/.test $(TORCH)/.installed ## Check that the benchmarks still run
-	$(SIMULATED) $(BIN)/python benchmarks/compare.py --smoke --torch-python $(TORCH)/bin/python
-	$(SIMULATED) $(BIN)/python benchmarks/gpu.py --smoke --torch-python $(TORCH)/bin/python --only start small
+bench-smoke: $(VENV)/.test $(TORCH)/.installed ## Check that a benchmark still runs, in ddpkit and in PyTorch
+	$(SIMULATED) $(BIN)/python benchmarks/gpu.py $(SMOKE) --only small
 
 # An empty file in an environment records that a set of packages is installed there.
 

@@ -1,6 +1,7 @@
 """How nbval runs the lessons: each in one kernel, with failures that say what happened."""
 
 import functools
+import os
 import time
 from queue import Empty
 
@@ -81,6 +82,9 @@ def why_no_gpt2():
 
 
 def pytest_collection_modifyitems(items):
+    """Without a network, skip the lesson that needs one. In CI it runs, and fails."""
+    if os.environ.get("CI") == "true":
+        return
     for item in items:
         if item.path.name == "17_finetune_gpt2.ipynb" and (reason := why_no_gpt2()):
             item.add_marker(pytest.mark.skip(reason=reason))

@@ -4,6 +4,7 @@ A block that is only a fragment opts out with `<!-- not run: the reason -->` on 
 """
 
 import dataclasses
+import os
 import re
 import runpy
 import shutil
@@ -28,6 +29,7 @@ BLOCK = re.compile(
 PROCESSES_OR_NETWORK = re.compile(
     r"actors|subprocess|ddpkit\.cluster|cluster\.join|distributed|shakespeare|init_from|pretrained"
 )
+LIKE_A_LESSON = {"pretrained", "actors"}  # slow pages, whose calls lessons 17 and 18 make in CI
 
 
 def program(markdown):
@@ -46,6 +48,7 @@ def programs():
             apart = bool(PROCESSES_OR_NETWORK.search(source))
             slow = apart or page.stem != "README"
             marks = [pytest.mark.system] * slow + [pytest.mark.gpu] * ("rehearse(" in source)
+            marks += [pytest.mark.long] * (page.stem in LIKE_A_LESSON)
             yield pytest.param(source, apart, id=page.stem, marks=marks)
 
 
@@ -60,7 +63,8 @@ def test_a_pages_examples_run(source, apart, tmp_path, monkeypatch):
         return
     # Workers import the main script again, and a cluster is joined before JAX starts.
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
-    if offline := re.search(r"^ddpkit\.models\._hub\.Unavailable: (.*)", done.stderr, re.M):
+    offline = re.search(r"^ddpkit\.\S+\.Unavailable: (.*)", done.stderr, re.M)
+    if offline and os.environ.get("CI") != "true":
         pytest.skip(offline[1])
     assert done.returncode == 0, done.stderr
 

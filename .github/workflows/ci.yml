@@ -20,7 +20,7 @@ jobs:
   ci:
     name: ${{ matrix.stage }}
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 300 # for the weekly `make test-long`
     strategy:
       fail-fast: false
       matrix:
@@ -47,14 +47,13 @@ jobs:
         run: echo "NEWEST_PINS=" >> "$GITHUB_ENV"
       - run: .ci/run "$STAGE"
       - if: matrix.stage == 'test' && github.event_name == 'schedule'
-        run: make test-long
+        run: make -k test-long
       - if: matrix.stage == 'places'
         uses: actions/upload-artifact@v4
         with:
           name: site
           path: site
 
-  # This job has never been run. docs/install.md says so, until it has.
   macos:
     runs-on: macos-latest
     timeout-minutes: 60

@@ -12,9 +12,10 @@ import nbformat
 import pytest
 
 from ddpkit.course.grading import judge
-from ddpkit.course.lessons import lessons
 
 HERE = Path(__file__).parent
+# Found from this file, so that `make test-released` can put it beside a release's lessons.
+LESSONS = sorted(HERE.parents[1].glob("notebooks/[0-9]*.ipynb"))
 GRADE = re.compile(r'^grade\("(\d+[a-z]?\.\d+)", (\w+)\)', re.MULTILINE)
 SUMMARY = re.compile(r"<summary>(.*?)</summary>")
 SOLUTION = re.compile(r"<summary>Solution</summary>.*?```python\n(.*?)```", re.DOTALL)
@@ -80,10 +81,10 @@ def definitions(lesson, last_cell):
     return namespace
 
 
-each_lesson = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 each_exercise = pytest.mark.parametrize(
     ("lesson", "number", "name", "index"),
-    [pytest.param(path, *found, id=found[0]) for path in lessons() for found in exercises(path)],
+    [pytest.param(path, *found, id=found[0]) for path in LESSONS for found in exercises(path)],
 )
 
 
@@ -92,14 +93,15 @@ def test_a_lesson_has_three_or_more_exercises_in_order(lesson):
     numbers = [number for number, _, _ in exercises(lesson)]
     assert len(numbers) >= 3
     assert numbers == [f"{lesson_id(lesson).lstrip('0')}.{i + 1}" for i in range(len(numbers))]
-    assert {*answers("WRONG", lesson), *answers("RIGHT", lesson)} == set(numbers)
+    assert {number for number, wrong in answers("WRONG", lesson).items() if wrong} == set(numbers)
+    assert set(answers("RIGHT", lesson)) <= set(numbers)
 
 
 @pytest.mark.parametrize(
     "number", ["07", "09b", "11", "12", "13", "14", "19", "20", "21", "22", "23", "24"]
 )
 def test_a_main_technique_has_a_blank_cell_exercise_with_several_right_answers(number):
-    (lesson,) = [path for path in lessons() if lesson_id(path) == number]
+    (lesson,) = [path for path in LESSONS if lesson_id(path) == number]
     blank = [cell for cell in cells(lesson) if "blank-cell" in tags(cell)]
     assert blank
     for cell in blank:
@@ -128,27 +130,36 @@ def test_printed_solution_is_correct(lesson, number, name, index):
     assert verdict.status == "correct", verdict.reason
 
 
-@pytest.mark.system
-@each_exercise
-def test_wrong_answers_are_told_how(lesson, number, name, index):
-    wrong = answers("WRONG", lesson)[number]
-    assert wrong
-    for answer, explanation in wrong:
-        verdict = judge(number, answer)
-        assert verdict.status == "wrong", explanation
-        assert explanation in verdict.reason
+def wrong_answers():
+    """CI takes the first wrong answer to each exercise."""
+    for lesson in LESSONS:
+        for number, wrong in answers("WRONG", lesson).items():
+            for i, (answer, explanation) in enumerate(wrong):
+                marks = [pytest.mark.long] * (i > 0)
+                yield pytest.param(number, answer, explanation, id=f"{number}-{i}", marks=marks)
+
+
+def right_answers():
+    """CI takes one of each lesson's other right answers, beside every printed solution."""
+    for lesson in LESSONS:
+        marks = []
+        for number, right in answers("RIGHT", lesson).items():
+            for answer in right:
+                name = getattr(answer, "__name__", "answer")
+                yield pytest.param(number, answer, id=f"{number}-{name}", marks=marks)
+                marks = [pytest.mark.long]
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(
-    ("number", "answer"),
-    [
-        pytest.param(number, answer, id=f"{number}-{getattr(answer, '__name__', 'answer')}")
-        for path in lessons()
-        for number, right in answers("RIGHT", path).items()
-        for answer in right
-    ],
-)
+@pytest.mark.parametrize(("number", "answer", "explanation"), list(wrong_answers()))
+def test_wrong_answers_are_told_how(number, answer, explanation):
+    verdict = judge(number, answer)
+    assert verdict.status == "wrong", explanation
+    assert explanation in verdict.reason
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("number", "answer"), list(right_answers()))
 def test_other_right_answers_are_accepted(number, answer):
     verdict = judge(number, answer)
     assert verdict.status == "correct", verdict.reason

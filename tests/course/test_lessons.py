@@ -12,7 +12,7 @@ from ddpkit.cli import main
 from ddpkit.cli.lab import default_folder, jupyterlab_flags
 from ddpkit.course._links import CODE_OR_LINK
 from ddpkit.course._shelf import stock
-from ddpkit.course.lessons import copy_lessons, lessons
+from ddpkit.course.lessons import lessons, update_copies
 from ddpkit.resources import bundled
 
 FIRST, SECOND, *_ = [lesson.name for lesson in lessons()]
@@ -31,8 +31,9 @@ def course(tmp_path, monkeypatch):
 
 
 def lab(folder, capsys):
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as stop:
         main(["lab", str(folder), "--copy-only"])
+    assert stop.value.code == 0
     return capsys.readouterr().out
 
 
@@ -50,7 +51,7 @@ def save(notebook, printed="", more=""):
 def test_copies_are_unrun_and_all_their_links_lead_somewhere(tmp_path):
     folder = tmp_path / "my course" / "lessons"
     pages = {}
-    for copy, lesson in zip(copy_lessons(folder), lessons(), strict=True):
+    for copy, lesson in zip(update_copies(folder).copied, lessons(), strict=True):
         cells, originals = (nbformat.read(path, as_version=4).cells for path in (copy, lesson))
         for cell, original in zip(cells, originals, strict=True):
             if cell.cell_type == "code":
@@ -69,11 +70,11 @@ def test_copies_are_unrun_and_all_their_links_lead_somewhere(tmp_path):
 
 def test_only_missing_lessons_are_copied(course, tmp_path):
     folder = tmp_path / "mine"
-    assert len(copy_lessons(folder)) == 2
+    assert len(update_copies(folder).copied) == 2
     fresh = (folder / SECOND).read_bytes()
     (folder / FIRST).write_text("my answers")
     (folder / SECOND).unlink()
-    assert copy_lessons(folder) == [folder / SECOND]
+    assert update_copies(folder).copied == [folder / SECOND]
     assert (folder / FIRST).read_text() == "my answers"
     assert (folder / SECOND).read_bytes() == fresh
     assert len(list(folder.glob("*.ipynb"))) == 2
@@ -141,7 +142,7 @@ def test_a_damaged_copy_or_record_keeps_nobody_out(course, tmp_path, capsys, dam
 
 def test_a_link_in_a_lessons_place_is_not_written_through(course, tmp_path):
     (tmp_path / FIRST).symlink_to(tmp_path / "elsewhere")
-    copy_lessons(tmp_path)
+    update_copies(tmp_path)
     assert not (tmp_path / "elsewhere").exists()
 
 
@@ -173,7 +174,8 @@ def test_lessons_do_not_land_among_other_files(tmp_path, monkeypatch, present, e
 @pytest.mark.parametrize("command", ["lab", "export"])
 def test_a_file_in_the_folders_place_is_one_line_and_status_2(tmp_path, capsys, command):
     (tmp_path / "file").touch()
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit) as stop:
         main([command, str(tmp_path / "file")])
+    assert stop.value.code == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "need a folder" in line

@@ -17,13 +17,8 @@ pytestmark = pytest.mark.gpu
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 READS_A_PROGRAM = re.compile(r"traffic\(|(compiled_|ddpkit\.)memory\(|memory_analysis")
-# CI takes each of these lessons on one machine. The rest is for `make test-long`.
-QUICK = {
-    ("T4", 2): "05",
-    ("H100", 4): "09b",
-    ("T4", 4): "11",
-    ("H100", 8): "09",
-}
+MACHINES = [("T4", 2), ("H100", 4), ("T4", 4), ("H100", 8)]
+IN_CI = ("05", "T4", 2)  # every other pair of lesson and machine is for `make test-long`
 
 
 def code(notebook):
@@ -34,8 +29,8 @@ def code(notebook):
 def cases():
     for notebook in sorted(NOTEBOOKS.glob("[0-9]*.ipynb")):
         number = notebook.name.partition("_")[0]
-        for gpu, count in QUICK if READS_A_PROGRAM.search("".join(code(notebook))) else ():
-            marks = [] if number in QUICK[gpu, count].split() else [pytest.mark.long]
+        for gpu, count in MACHINES if READS_A_PROGRAM.search("".join(code(notebook))) else ():
+            marks = [] if (number, gpu, count) == IN_CI else [pytest.mark.long]
             yield pytest.param(notebook, gpu, count, id=f"{number}-{gpu}-{count}", marks=marks)
 
 

@@ -71,7 +71,10 @@ def test_seven_billion_parameters_on_64_gpus_are_never_allocated():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(
+    "gpu",
+    [pytest.param(gpu, marks=[pytest.mark.long] * (gpu not in ("T4", "H100"))) for gpu in GPUS],
+)
 def test_each_card_is_compiled_for_in_its_own_16_bits(gpu):
     found = rehearse(gpu=gpu, devices=3, precision="mixed")
     expected = "float16" if gpu in ("T4", "V100") else "bfloat16"
@@ -128,6 +131,7 @@ def test_a_step_for_gpus_can_be_part_of_a_larger_jit():
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_a_llama_with_adapters_from_its_config_json(tmp_path):
     sizes = {"vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11008}
     sizes |= {"num_hidden_layers": 32, "num_attention_heads": 32, "model_type": "llama"}

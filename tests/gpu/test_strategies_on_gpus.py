@@ -33,6 +33,7 @@ CASES = {
     "1f1b": ("H100", {"stage": 4}, PIPELINE),
     "hybrid": ("H100", {"data": 4, "tensor": 2}, {"zero": 1}),
 }
+IN_CI = {"ddp", "zero1", "zero2", "1f1b", "hybrid"}  # between them, the data, stage and tensor axes
 
 
 def tokens(examples, model):
@@ -64,7 +65,9 @@ def test_no_strategy_is_left_out():
     assert {ddpkit.STRATEGIES[name] for name in CASES} == set(ddpkit.STRATEGIES.values())
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in IN_CI)) for name in CASES]
+)
 def test_traffic_and_memory_follow_the_formulas(name):
     found, how = rehearsed(name)
     assert not found.traffic.uncounted
@@ -93,7 +96,9 @@ def test_zero2_scatters_leaf_by_leaf_for_a_model_that_shows_no_layers():
     assert scattered == 16 * [4 * 2**20]
 
 
-@pytest.mark.parametrize(("gpu", "devices"), [("T4", 4), ("H100", 8)])
+@pytest.mark.parametrize(
+    ("gpu", "devices"), [("T4", 4), pytest.param("H100", 8, marks=pytest.mark.long)]
+)
 def test_the_all_reduce_runs_beside_the_backward_pass(gpu, devices):
     model = GPTConfig(vocab_size=512, layers=3, heads=8, width=1024, context=256)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3))

@@ -10,8 +10,8 @@ from ddpkit.course.lessons import lessons
 
 pytestmark = pytest.mark.places
 BROKEN = {"colab": [], "colab-next": ["flax"]}
-# The first lesson, one with collectives, and the one with flax.nnx. `make test-long` takes all.
-IN_CI = {"colab": ["01", "05"], "colab-next": ["06"]}
+# A short lesson with collectives. `make test-long` takes every lesson, on both sets of versions.
+IN_CI = {"colab": ["05"], "colab-next": []}
 
 
 def cases():

@@ -2,9 +2,6 @@
 
 import json
 import re
-import shutil
-import sys
-from pathlib import Path
 
 import nbformat
 import numpy as np
@@ -13,7 +10,10 @@ import pytest
 from ddpkit.course.lessons import lessons
 
 pytestmark = pytest.mark.places
-ROOT = Path(__file__).parents[2]
+# One script drives every figure, so CI takes one lesson's. `make test-long` takes them all.
+one_lesson_or_all = pytest.mark.parametrize(
+    "prefix", ["05", pytest.param("", marks=pytest.mark.long)], ids=["05", "all"]
+)
 # An element's ink, and the nearest background behind it that is not transparent.
 COLOURS = """element => {
   const behind = (e) => getComputedStyle(e).backgroundColor.endsWith(", 0)")
@@ -30,6 +30,13 @@ SHOWN = """async root => {
 def interactive_cells(lesson):
     cells = nbformat.read(lesson, as_version=4).cells
     return [cell for cell in cells if "interactive" in cell.metadata.get("tags", [])]
+
+
+def with_figures(prefix):
+    """The lessons whose names start with `prefix`, and that have an interactive figure."""
+    found = [path for path in lessons() if path.name.startswith(prefix) and interactive_cells(path)]
+    assert found
+    return found
 
 
 def stored(cell):
@@ -83,9 +90,9 @@ def check_controls(figure, data):
             figure.get_by_label(control["label"], exact=True).press(key)
 
 
-def test_in_jupyterlab_a_figure_is_an_image_until_it_is_trusted(start_lab, page, tmp_path):
-    cells = [cell for lesson in lessons() for cell in interactive_cells(lesson)]
-    assert cells
+@one_lesson_or_all
+def test_in_jupyterlab_a_figure_is_an_image_until_it_is_trusted(prefix, start_lab, page, tmp_path):
+    cells = [cell for lesson in with_figures(prefix) for cell in interactive_cells(lesson)]
     for number, cell in enumerate(cells):
         cell.id = f"figure-{number}"
     kernel = nbformat.read(lessons()[0], as_version=4).metadata
@@ -135,22 +142,12 @@ def command(page, name):
     page.locator(".lm-CommandPalette-item", has_text=name).first.click()
 
 
-def test_on_the_site_a_figure_works_offline(run, page, tmp_path):
-    """The site's own settings and theme, on these lessons alone: the API takes long to build."""
-    with_figures = [lesson for lesson in lessons() if interactive_cells(lesson)]
-    assert with_figures
-    shutil.copytree(ROOT / "website", tmp_path / "website", ignore=shutil.ignore_patterns("api"))
-    for folder in ("ddpkit", "notebooks"):
-        (tmp_path / folder).mkdir()
-    for lesson in with_figures:
-        shutil.copy(lesson, tmp_path / "notebooks")
-    (tmp_path / "README.md").write_text("# Front\n")
-    run(sys.executable, "-m", "sphinx", "--quiet", "-c", "website", ".", "site", cwd=tmp_path)
-
+@one_lesson_or_all
+def test_on_the_site_a_figure_works_offline(prefix, site, page):
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
-    for lesson in with_figures:
-        page.goto((tmp_path / "site" / "notebooks" / f"{lesson.stem}.html").as_uri())
+    for lesson in with_figures(prefix):
+        page.goto((site / "notebooks" / f"{lesson.stem}.html").as_uri())
         for alt, data in map(stored, interactive_cells(lesson)):
             figure = page.get_by_alt_text(alt, exact=True).locator("..")
             check_controls(figure, data)

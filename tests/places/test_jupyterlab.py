@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import nbformat
 import pytest
 
-from ddpkit.course.lessons import copy_lessons, lessons
+from ddpkit.course.lessons import lessons, update_copies
 
 
 @pytest.mark.system
@@ -71,12 +71,16 @@ def test_a_reader_runs_lesson_1_and_solves_an_exercise(start_lab, page, tmp_path
 
 @pytest.mark.places
 @pytest.mark.parametrize(
-    ("number", "title"), [("07", "Training a GPT"), ("16", "Running on your GPUs and machines")]
+    ("number", "title"),
+    [
+        ("07", "Training a GPT"),
+        pytest.param("16", "Running on your GPUs and machines", marks=pytest.mark.long),
+    ],
 )
 def test_it_opens_where_the_reader_left_off_and_links_to_the_manual(
     number, title, start_lab, page, tmp_path
 ):
-    (copy,) = [path for path in copy_lessons(tmp_path) if path.name.startswith(number)]
+    (copy,) = [path for path in update_copies(tmp_path).copied if path.name.startswith(number)]
     notebook = nbformat.read(copy, as_version=4)
     notebook.cells = [cell for cell in notebook.cells if "](manual/" in cell.source]
     nbformat.write(notebook, copy)

@@ -72,6 +72,7 @@ def test_a_lessons_page_says_how_to_run_it(site, served, page):
     assert {path.name for path in site.glob("download/*")} == {path.name for path in lessons()}
 
 
+@pytest.mark.long
 def test_with_a_repository_it_says_where_to_get_it(run, page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "website", tmp_path / "website", ignore=shutil.ignore_patterns("api*"))
     (tmp_path / "notebooks").mkdir()
@@ -113,7 +114,9 @@ FLAWS = """() => {
 }"""
 
 
-@pytest.mark.parametrize("width", [375, 1440], ids=["phone", "desktop"])
+@pytest.mark.parametrize(
+    "width", [375, pytest.param(1440, marks=pytest.mark.long)], ids=["phone", "desktop"]
+)
 def test_pages_are_legible(site, page, width):
     page.set_viewport_size({"width": width, "height": 800})
     pages = [
@@ -129,7 +132,14 @@ def test_pages_are_legible(site, page, width):
             assert not found, f"{len(found)} in {path.name}: {flaw}"
 
 
-@pytest.mark.parametrize("link", ["docs/page.md#part", "docs/gone.md", "docs/page.md#gone"])
+@pytest.mark.parametrize(
+    "link",
+    [
+        pytest.param("docs/page.md#part", marks=pytest.mark.long),
+        pytest.param("docs/gone.md", marks=pytest.mark.long),
+        "docs/page.md#gone",
+    ],
+)
 def test_a_broken_link_fails_the_build(tmp_path, link):
     shutil.copytree(ROOT / "website", tmp_path / "website", ignore=shutil.ignore_patterns("api*"))
     (tmp_path / "docs").mkdir()
