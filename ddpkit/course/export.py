@@ -15,7 +15,6 @@ from urllib.parse import quote
 from packaging.requirements import Requirement
 
 from ddpkit.course import wheel
-from ddpkit.course._links import CODE_OR_LINK as CODE_OR_LINK
 from ddpkit.course._links import redirect
 from ddpkit.course.first_cell import install_ddpkit
 from ddpkit.course.lessons import lessons, make_folder, unrun
@@ -73,7 +72,7 @@ class Repository:
 
 
 def export(folder: Path, repository: Repository | None = None) -> list[Path]:
-    """Write the lessons to `folder`. Only an earlier export that nobody has edited is replaced."""
+    """Write the lessons to `folder`. An earlier export is replaced unless edited or run."""
     make_folder(folder)
     copies = {folder / lesson.name: lesson for lesson in lessons()}
     for copy in copies:
@@ -149,6 +148,7 @@ def _fingerprint(notebook: dict[str, Any]) -> str:
 def _is_untouched_export(path: Path) -> bool:
     try:
         notebook = json.loads(path.read_text(encoding="utf-8"))
-        return notebook["metadata"]["ddpkit"]["exported"] == _fingerprint(notebook)
-    except (ValueError, KeyError, TypeError):
+        ran = any(cell.get("outputs") or cell.get("execution_count") for cell in notebook["cells"])
+        return not ran and notebook["metadata"]["ddpkit"]["exported"] == _fingerprint(notebook)
+    except (ValueError, KeyError, TypeError, AttributeError):
         return False

@@ -10,6 +10,7 @@ import functools
 import json
 import logging
 import re
+import secrets
 import shutil
 import sys
 import zlib
@@ -21,18 +22,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from ddpkit.cluster.processes import barrier, is_leader
+from ddpkit.cluster.processes import barrier, is_leader, largest
 from ddpkit.errors import UsageError
 from ddpkit.sharding import is_key, put
 from ddpkit.training.logs import write_whole
 
 FORMAT_VERSION = 3
+SUBFOLDER = "checkpoints"  # where a run's folder keeps them
 METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON file, which holds ours under "custom_metadata"
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished"
 _OUR_LEFTOVERS = re.compile(r"(0|[1-9]\d*)\.unfinished(\.orbax-checkpoint-tmp(-\d+)?)?")
 _CHUNK_BYTES = 2**23  # a reader of any part of an array fetches whole chunks
-_PATIENCE = 6 * 3600  # seconds for one save; Orbax's own ten minutes are short for a large model
+_SAVE_TIMEOUT = 6 * 3600  # seconds; Orbax's own ten minutes are short for a large model
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:(/|$)", re.IGNORECASE)  # `Path` turns s3:// into s3:/
 
 
 class Damaged(UsageError):
@@ -58,19 +61,19 @@ class Writer:
     def start(
         self, leaves: Mapping[str, Any], shapes: Mapping[str, Any], step: int, keep: int | None
     ) -> Path:
-        """Return once the arrays are on the host. They may be longer than their true `shapes`."""
+        """Return once the arrays are on the host. They may be padded beyond `shapes`."""
         import orbax.checkpoint as ocp
 
         if keep is not None and keep < 1:
             raise UsageError(f"keep is {keep}: use 1 or more, or None to keep every checkpoint")
         self.wait()
-        _hush_failed_writes()
+        _silence_failed_writes()
         _require_ours(self.folder)
         # The step names it, unless that would not be the highest number, as when a cell runs again.
         numbers = [int(old.name) + 1 for old in list_checkpoints(self.folder)]
         path = self.folder / str(max([step, *numbers]))
-        arrays = {name: _numbers(x) for name, x in leaves.items()}
-        stored = jax.eval_shape(lambda xs: jax.tree.map(_numbers, xs), dict(shapes))
+        arrays = {name: _as_stored(x) for name, x in leaves.items()}
+        stored = jax.eval_shape(lambda xs: jax.tree.map(_as_stored, xs), dict(shapes))
         metadata = {
             "format_version": FORMAT_VERSION,
             "step": step,
@@ -83,18 +86,17 @@ class Writer:
         _remove_unfinished(self.folder)
         barrier()  # the leader has cleared away what an earlier crash left under that name
         # Without a limit, Orbax holds a second copy of everything until all is written.
-        largest = max(map(_part_bytes, filled.values()), default=0)
-        handler = ocp.PyTreeCheckpointHandler(save_concurrent_gb=_as_limit(largest))
-        options = ocp.options.AsyncOptions(_PATIENCE, create_directories_asynchronously=False)
+        handler = ocp.PyTreeCheckpointHandler(save_concurrent_gb=_gigabytes_in_flight(filled))
+        options = ocp.options.AsyncOptions(_SAVE_TIMEOUT, create_directories_asynchronously=False)
         orbax = ocp.AsyncCheckpointer(handler, async_options=options)
-        with _telling_of_failure(path):
+        with _explaining_failure(path):
             request = ocp.args.PyTreeSave(filled, chunked)
             orbax.save(path.with_suffix(_UNFINISHED), request, custom_metadata=metadata)
         self._pending = self._thread.submit(_finish, orbax, path, keep)
         return path
 
     def raise_if_failed(self) -> None:
-        """Tell now of a save that has failed. It waits for nothing."""
+        """Raise the error of a background save that has failed, without waiting for one."""
         if self._pending and self._pending.done():
             self._pending.result()
 
@@ -108,8 +110,8 @@ class Writer:
 
 def _finish(orbax: Any, path: Path, keep: int | None) -> None:
     unfinished = path.with_suffix(_UNFINISHED)
-    with _telling_of_failure(path):
-        orbax.close()  # which waits until every process has written its parts
+    with _explaining_failure(path):
+        orbax.close()  # which waits until every process has written its shards
         if not is_leader():
             return
         files = sorted(file for file in unfinished.rglob("*") if file.is_file())
@@ -118,11 +120,11 @@ def _finish(orbax: Any, path: Path, keep: int | None) -> None:
         unfinished.rename(path)
     ours = [each for each in list_checkpoints(path.parent) if (each / _CHECKSUMS).exists()]
     for old in [each for each in ours if (each / METADATA).exists()][:-keep] if keep else ():
-        shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # no half of it stays in sight
+        shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # a crash leaves no half of it
 
 
 @contextlib.contextmanager
-def _telling_of_failure(path: Path) -> Iterator[None]:
+def _explaining_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
@@ -134,21 +136,53 @@ def _telling_of_failure(path: Path) -> Iterator[None]:
 
 
 @functools.cache
-def _hush_failed_writes() -> None:
-    """We tell of a failed save once. Orbax would add a traceback for each array of it."""
+def _silence_failed_writes() -> None:
+    """A failed save is reported once. Orbax would add a traceback for each array of it."""
     earlier = sys.unraisablehook
 
     def hook(report: Any) -> None:  # the writes that end after the first failure
         if (report.exc_type, str(report.exc_value)) != (RuntimeError, "Event loop is closed"):
             earlier(report)
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_kept(record: logging.LogRecord) -> bool:
         is_ours = _UNFINISHED in f"{record.getMessage()} {record.exc_info}"
         return record.levelno < logging.ERROR or not is_ours
 
     sys.unraisablehook = hook
     for logger in ("absl", "asyncio"):
-        logging.getLogger(logger).addFilter(is_news)
+        logging.getLogger(logger).addFilter(is_kept)
+
+
+def local_path(path: str | Path) -> Path:
+    """The path of a folder for checkpoints. A URL is refused: saving needs an atomic rename."""
+    if _URL.match(str(path)):
+        raise UsageError(
+            f"{path} is a URL, and ddpkit needs a folder on a file system: use a local or mounted "
+            "folder, and copy it to or from the bucket yourself"
+        )
+    return Path(path).expanduser()
+
+
+def require_shared(folder: Path) -> None:
+    """Refuse a folder that is not the same one in every process. All processes call this."""
+    if jax.process_count() == 1:
+        return
+    (token,) = largest([secrets.randbits(30)])
+    marker = folder / f".shared-{token}"
+    if is_leader():
+        folder.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    barrier()
+    with contextlib.suppress(OSError):  # an NFS client may remember that the folder was missing
+        folder.mkdir(parents=True, exist_ok=True)
+    (blind,) = largest([0 if marker.exists() else jax.process_index()])
+    if is_leader():
+        marker.unlink()
+    if blind:
+        raise UsageError(
+            f"process {blind} does not see the files that process 0 writes in {folder}: give every "
+            "process the same folder (out, or --out), on a file system that they share"
+        )
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -159,7 +193,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 def verified(path: Path) -> tuple[int, dict[str, Any]]:
     """A checkpoint's step and the shapes of its arrays, once its checksums are right."""
-    with _telling_of_damage(path):
+    with _explaining_damage(path):
         metadata = _metadata(path)
         require_known_format(metadata["format_version"], path)
         for name, checksum in json.loads((path / _CHECKSUMS).read_bytes()).items():
@@ -176,21 +210,21 @@ def verified(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def load(path: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-    """Arrays in the wanted shapes, cut short or filled up with zeros.
+    """Arrays in the wanted shapes, truncated or padded with zeros.
 
-    Of one that is wanted with a sharding, each process reads only its own devices' parts.
+    Of an array that is wanted with a sharding, each process reads only its own devices' shards.
     """
     import orbax.checkpoint as ocp
 
-    def how(name: str, x: Any) -> Any:
+    def restore_args(name: str, x: Any) -> Any:
         if x.sharding is None:
             return ocp.RestoreArgs(restore_type=np.ndarray)
         shape, dtype = numbers[name].shape, numbers[name].dtype
         return ocp.ArrayRestoreArgs(sharding=x.sharding, shape=shape, dtype=dtype, strict=False)
 
-    with _telling_of_damage(path):
-        numbers = jax.eval_shape(lambda xs: jax.tree.map(_numbers, xs), dict(wanted))
-        asked = {name: how(name, x) for name, x in wanted.items() if x.size}
+    with _explaining_damage(path):
+        numbers = jax.eval_shape(lambda xs: jax.tree.map(_as_stored, xs), dict(wanted))
+        asked = {name: restore_args(name, x) for name, x in wanted.items() if x.size}
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax:
             request = ocp.args.PyTreeRestore(dict.fromkeys(asked, 0), asked, partial_restore=True)
             found = orbax.restore(path.resolve(), request) if asked else {}
@@ -216,7 +250,7 @@ def require_known_format(version: int, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _telling_of_damage(path: Path) -> Iterator[None]:
+def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (UsageError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
@@ -229,20 +263,17 @@ def _metadata(path: Path) -> Any:
     return json.loads((path / METADATA).read_bytes())["custom_metadata"]
 
 
-def _numbers(x: Any) -> Any:
+def _as_stored(x: Any) -> Any:
     """An array as it is stored: random keys as their bits."""
     if is_key(x):
         return jax.random.key_data(x)
     return x if isinstance(x, jax.Array) else np.asarray(x)
 
 
-def _part_bytes(x: Any) -> int:
-    return (x.addressable_data(0) if isinstance(x, jax.Array) else x).nbytes
-
-
-def _as_limit(largest: int) -> Any:
-    """Gigabytes under way at once. Orbax needs room for the largest piece."""
-    return (largest + 2**26) / 1e9
+def _gigabytes_in_flight(arrays: Mapping[str, Any]) -> Any:
+    """The least that Orbax accepts: room for the largest shard, and a little more."""
+    shards = (x.addressable_data(0) if isinstance(x, jax.Array) else x for x in arrays.values())
+    return (max((shard.nbytes for shard in shards), default=0) + 2**26) / 1e9
 
 
 def _require_ours(folder: Path) -> None:

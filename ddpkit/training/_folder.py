@@ -12,25 +12,26 @@ import filelock
 
 from ddpkit.cluster.processes import is_leader
 from ddpkit.errors import UsageError
-from ddpkit.training import checkpoints
-from ddpkit.training.logs import MetricsLog, Record, write_whole
+from ddpkit.training._checkpoint_files import SUBFOLDER, list_checkpoints, local_path
+from ddpkit.training.logs import MetricsLog, Record, as_lines, write_whole
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Folder:
     """Every process may read the folder; only the leader calls the methods that write."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.metrics = self.path / "metrics.jsonl"
         self.events = self.path / "tensorboard"
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints = self.path / SUBFOLDER
         self._lock = filelock.FileLock(self.path / ".lock", timeout=0)  # its holder may re-enter
 
     def require_unused(self) -> None:
         """Refuse a folder in which a new run would write over something."""
-        if self._lines() or checkpoints.list_checkpoints(self.checkpoints):
+        if self._log_bytes().strip() or list_checkpoints(self.checkpoints):
             raise UsageError(
                 f"{self.path} already holds a run: pass resume=True to go on with it, or choose "
                 "another out"
@@ -38,71 +39,75 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second run out. The system lifts the lock however the process ends."""
+        """Keep a second run out. The system releases the lock however the process ends."""
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file: give a new folder")
-        with self._telling_of_a_full_disk(), contextlib.ExitStack() as stack:
+        with self._explaining_a_full_disk(), contextlib.ExitStack() as stack:
             if is_leader():
                 self.path.mkdir(parents=True, exist_ok=True)
                 try:
                     stack.enter_context(self._lock)
                 except filelock.Timeout:
+                    # Without flock, filelock falls back to a marker file, which outlives a crash.
                     raise UsageError(
                         f"another process is training in {self.path}: stop it first, or choose "
-                        "another folder"
+                        "another folder. If none is, a job was killed on a file system without "
+                        f"locks: delete {self._lock.lock_file}"
                     ) from None
-                except NotImplementedError:  # some clusters' file systems have no locks
+                except NotImplementedError:  # older versions of filelock have no fallback
                     pass
+                except OSError as error:
+                    if error.errno not in _NO_LOCKS:
+                        raise
             yield
 
-    def rewind(self, step: int) -> MetricsLog:
-        """Drop what was logged after `step`, and open the logs to go on from there."""
-        for path in checkpoints.list_checkpoints(self.checkpoints):
+    def open_log(self, step: int) -> MetricsLog:
+        """Open the logs to go on from `step`. Whatever they hold beyond that is set aside."""
+        for path in list_checkpoints(self.checkpoints):
             if int(path.name) > step:  # damaged, or the run would have resumed from it
                 path.rename(_unused(path, ".damaged{}"))
-        lines = self._lines()
-        if odd := [number for number, line in lines.items() if _record(line) is None]:
-            write_whole(
-                copy := _unused(self.metrics, ".damaged{}.jsonl"), self.metrics.read_bytes()
-            )
+        history, stored = self.history(step), self._log_bytes()
+        kept = as_lines(history)
+        if not stored.startswith(kept):
+            write_whole(copy := _unused(self.metrics, ".damaged{}.jsonl"), stored)
             warnings.warn(
-                f"line {odd[0]} of {self.metrics} is not a step's record: leaving out {len(odd)} "
-                f"such line(s), and keeping the file as it was in {copy.name}",
+                f"{self.metrics} is damaged or was edited: going on with the {len(history)} "
+                f"records that can be read, and keeping the file as it was in {copy.name}",
                 stacklevel=3,
             )
-        return MetricsLog(self.metrics, self.events, self.history(step))
+        elif stored != kept:  # steps that no checkpoint holds, and that will be taken again
+            write_whole(_unused(self.metrics, ".unsaved{}.jsonl"), stored.removeprefix(kept))
+        return MetricsLog(self.metrics, self.events, history)
 
     def history(self, last_step: float = float("inf")) -> list[Record]:
-        """The records up to `last_step`, in order, without lines that were cut short or edited."""
-        records = {each["step"]: each for each in map(_record, self._lines().values()) if each}
-        return [records[step] for step in sorted(records) if step <= last_step]
+        """The records up to `last_step`, in order. Lines that are no records are left out."""
+        records = filter(None, map(_parse_record, self._log_bytes().splitlines()))
+        by_step = {record["step"]: record for record in records}
+        return [by_step[step] for step in sorted(by_step) if step <= last_step]
 
-    def _lines(self) -> dict[int, bytes]:
-        """The lines of metrics.jsonl by number, without blank ones or a crash's unfinished last."""
-        text = self.metrics.read_bytes() if self.metrics.exists() else b""
-        *lines, last = (text + b" ").splitlines()
-        lines += [] if last.startswith(b'{"step"') and _record(last) is None else [last]
-        return {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    def _log_bytes(self) -> bytes:
+        return self.metrics.read_bytes() if self.metrics.exists() else b""
 
     @contextlib.contextmanager
-    def _telling_of_a_full_disk(self) -> Iterator[None]:
+    def _explaining_a_full_disk(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if error.errno not in _NO_SPACE:
                 raise
-            raise UsageError(
+            explained = UsageError(
                 f"could not write in {self.path} ({error.strerror}): the disk is full, so free "
                 "some space and resume; earlier checkpoints are untouched"
-            ) from error
+            )
+            vars(explained).update(vars(error))  # `fit` attaches the last good state to its errors
+            raise explained from error
 
 
-def _record(line: bytes) -> Record | None:
+def _parse_record(line: bytes) -> Record | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         record = json.loads(line)
-        numbers = record["loss"], record.get("val_estimate", 0.0)
-        if isinstance(record["step"], int) and all(isinstance(x, int | float) for x in numbers):
-            return dict(record)
+        if isinstance(record["step"], int) and isinstance(record["loss"], int | float):
+            return dict(record) if record["step"] > 0 else None
     return None
 
 

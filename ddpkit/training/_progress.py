@@ -1,4 +1,4 @@
-"""What a person sees of a run. Only the leader among several processes shows anything."""
+"""The progress bar and printed lines of a run. Only process 0 shows them."""
 
 import contextlib
 import sys
@@ -12,14 +12,15 @@ from ddpkit.training.logs import Record
 
 
 def say(line: str, quiet: bool) -> None:
+    """Print a line, once for all processes."""
     if not quiet and is_leader():
-        with _unheard():
+        with _ignoring_closed_output():
             tqdm.write(line)  # above the progress bar
             sys.stdout.flush()
 
 
-def _unheard() -> contextlib.suppress:
-    """A closed terminal, or the `tee` that Ctrl-C has ended too, must not stop us saving."""
+def _ignoring_closed_output() -> contextlib.suppress:
+    """A closed terminal, or the `tee` that Ctrl-C has ended too, must not prevent a save."""
     return contextlib.suppress(OSError)
 
 
@@ -28,7 +29,9 @@ class Progress:
 
     def __init__(self, done: int, steps: int, quiet: bool, notes: Iterable[str]) -> None:
         self._quiet, self._loss = quiet or not is_leader(), ""
-        for line in [*[f"Resuming from the checkpoint of step {done}."] * bool(done), *notes]:
+        if done:
+            say(f"Resuming from the checkpoint of step {done}.", quiet)
+        for line in notes:
             say(line, quiet)
         every = 0.2 if sys.stderr.isatty() else 30  # seconds; a log file keeps each redraw
         timing = {"mininterval": every, "maxinterval": 60}
@@ -40,18 +43,18 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with _unheard():
+        with _ignoring_closed_output():
             self._bar.set_postfix_str(self._loss, refresh=False)
             self._bar.close()
 
     def busy(self, doing: str) -> None:
         """Say why the bar stands still, until the next step. A log file is spared this."""
-        with _unheard():
+        with _ignoring_closed_output():
             self._bar.set_postfix_str(f"{self._loss} {doing}", refresh=sys.stderr.isatty())
 
     def show(self, record: Record) -> None:
         self._loss = f"loss={record['loss']:.3f}"
-        with _unheard():
+        with _ignoring_closed_output():
             self._bar.set_postfix_str(self._loss, refresh=False)
             self._bar.update()
             numbers = {name: x for name, x in record.items() if isinstance(x, float)}

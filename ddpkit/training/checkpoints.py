@@ -1,10 +1,9 @@
 """Save a strategy's state, and restore it under any strategy on any devices.
 
-Each process writes and reads only the parts that its own devices hold.
+Each process writes and reads only the shards that its own devices hold.
 """
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from ddpkit.strategies._core import shards
 from ddpkit.strategies._core.leaves import is_inexact
 from ddpkit.strategies._core.mistakes import require_unspent
 from ddpkit.training import _checkpoint_files as files
-from ddpkit.training._checkpoint_files import Damaged, Writer, list_checkpoints
+from ddpkit.training._checkpoint_files import Damaged, Writer
+from ddpkit.training._checkpoint_files import list_checkpoints as list_checkpoints
 
 _PARTS = ("params", "opt_state", "model_state", "step", "loss_scale")
 
@@ -33,10 +33,14 @@ class Checkpoint:
     step: int
     leaves: dict[str, Any]
 
+    def part(self, part: str) -> dict[str, Any]:
+        """The leaves of one field of the state, such as "params"."""
+        return {name: x for name, x in self.leaves.items() if name.split("/")[0] == part}
+
     def fill(self, part: str, template: PyTree) -> PyTree:
-        """The stored `part`, such as "params", in the structure and shapes of `template`."""
-        stored = {name: x for name, x in self.leaves.items() if name.split("/")[0] == part}
-        # What is no array, such as an activation function, is not stored: the template has it.
+        """The stored `part` in the structure, shapes and dtypes of `template`."""
+        stored = self.part(part)
+        # A leaf that is no array, such as an activation function, is not stored.
         wanted = {n: x for n, x in named_leaves({part: template}).items() if _is_array(x)}
         for name in wanted.keys() & stored.keys():  # frozen weights may follow the precision
             types = {str(stored[name].dtype), str(wanted[name].dtype)}
@@ -64,11 +68,12 @@ def save(path: str | Path, strategy: Strategy, state: State, keep: int | None = 
     holds NaN is saved with a warning, and takes no earlier one's place. A folder that holds other
     things is refused.
     """
+    folder = files.local_path(path)
+    files.require_shared(folder)
     arrays, shapes = to_store(strategy, state)
     finite = is_finite(arrays)
-    with Writer(Path(path)) as writer:
-        step = int(to_host(arrays.step))
-        saved = writer.start(by_name(arrays), by_name(shapes), step, keep if finite else None)
+    with Writer(folder) as writer:
+        saved = start_saving(writer, arrays, shapes, keep if finite else None)
     if not finite:
         warnings.warn(
             f"the state saved in {saved} holds NaN or infinity, so all earlier checkpoints are "
@@ -83,46 +88,74 @@ def restore(
 ) -> State:
     """The state last saved in `path`, on the strategy's devices. `params` gives only the shapes.
 
-    A damaged checkpoint gives way to the one before, with a warning. A model with state passes
-    that too. A setting that lives in the optimizer's state, as with `optax.inject_hyperparams`,
-    comes back as it was saved, with a warning if the new optimizer's differs.
+    `path` is a folder of `fit` or `save`, or one checkpoint in it. If the newest checkpoint is
+    damaged, the one before is used, with a warning. With `has_state=True`, pass `model_state` too.
+    A hyperparameter in the optimizer's state, as with `optax.inject_hyperparams`, comes back as it
+    was saved, with a warning if the new optimizer's differs.
     """
-    return place(find_newest(Path(path)), strategy, params, model_state)
+    return place(find_newest(path), strategy, params, model_state)
+
+
+def load_params(folder: str | Path, like: PyTree) -> PyTree:
+    """The trained parameters in a folder of `fit` or `save`, as NumPy arrays.
+
+    This needs no strategy and no optimizer, and gives what `strategy.gather` gave. `like` gives the
+    tree's structure: the initial parameters, their shapes, or the function that creates them.
+    Its leaves that are no arrays are kept. With several processes, all call this.
+    """
+    return _load_part(folder, "params", like)
+
+
+def load_model_state(folder: str | Path, like: PyTree) -> PyTree:
+    """As `load_params`, for the model state, such as BatchNorm's statistics."""
+    return _load_part(folder, "model_state", like)
+
+
+def _load_part(folder: str | Path, part: str, like: PyTree) -> PyTree:
+    checkpoint = find_newest(folder)
+    stored = checkpoint.part(part)
+
+    def with_stored_dtype(path: Any, x: Any) -> Any:  # master weights keep their 32 bits
+        saved = stored.get(leaf_name(path))
+        if saved is None:
+            return x
+        return jax.ShapeDtypeStruct(getattr(x, "shape", saved.shape), saved.dtype)
+
+    template = jax.tree.map_with_path(with_stored_dtype, {part: shards.shapes_of(like)})[part]
+    return replace(checkpoint, leaves=files.load(checkpoint.path, stored)).fill(part, template)
 
 
 def place(
     checkpoint: Checkpoint, strategy: Strategy, params: PyTree, model_state: PyTree = None
 ) -> State:
-    """A checkpoint's state on the strategy's devices. What is only a shape is read now."""
-    if not _takes_parts(strategy):
-        checkpoint = _loaded(checkpoint)
+    """Read a checkpoint from `find_newest` straight onto the strategy's devices."""
     template = strategy.abstract_state(params, model_state)
     filled = {part: checkpoint.fill(part, getattr(template, part)) for part in _PARTS[:-1]}
     # Only float16 has a loss scale, and a run may change its precision.
-    scaled = template.loss_scale and any(n.startswith("loss_scale") for n in checkpoint.leaves)
+    scaled = template.loss_scale and checkpoint.part("loss_scale")
     scale = checkpoint.fill("loss_scale", template.loss_scale) if scaled else None
-    _warn_of_old_settings(checkpoint, strategy, template)
-    whole = State(**filled, loss_scale=scale, roles=template.roles)
-    if not isinstance(whole.step, jax.ShapeDtypeStruct):
-        return strategy.place_state(whole)
-    whole = strategy._sorted(whole)
+    _warn_of_stored_hyperparams(checkpoint, strategy, template)
+    whole = strategy._sorted(State(**filled, loss_scale=scale, roles=template.roles))
 
-    def fill(wanted: State) -> State:
+    def read_shards(wanted: State) -> State:
         named, fresh = by_name(wanted), by_name(whole)
         found = files.load(checkpoint.path, {n: named[n] for n in named if n in checkpoint.leaves})
         arrays = (found[n] if n in found else shards.own_parts(fresh[n], named[n]) for n in named)
         parts = jax.tree.unflatten(jax.tree.structure(_parts(wanted)), arrays)
         return replace(wanted, **parts)
 
-    return strategy._assembled(whole, fill, fresh=False)
+    return strategy._assembled(whole, read_shards, fresh=False)
 
 
 def to_store(strategy: Strategy, state: State) -> tuple[State, State]:
     """The arrays of a checkpoint, which may end in padding, and their true shapes."""
     require_unspent(state)
-    if _takes_parts(strategy):
-        return shards.packed(state, strategy.mesh)
-    return (whole := strategy.gather_state(state)), whole
+    return shards.packed(strategy._on_the_mesh(state), strategy.mesh)
+
+
+def start_saving(writer: Writer, arrays: State, shapes: State, keep: int | None) -> Path:
+    """Start to write what `to_store` gave, and return the checkpoint's path."""
+    return writer.start(by_name(arrays), by_name(shapes), int(to_host(arrays.step)), keep)
 
 
 def by_name(state: State) -> dict[str, Any]:
@@ -131,12 +164,6 @@ def by_name(state: State) -> dict[str, Any]:
     if len(leaves) != len(jax.tree.leaves(state)):
         raise UsageError("two leaves of the state have one name: take the / out of its keys")
     return {name: x for name, x in leaves.items() if _is_array(x)}
-
-
-def write(folder: Path, whole: State, step: int, keep: int | None = None) -> Path:
-    """Write an unsharded state as the newest checkpoint in `folder`."""
-    with Writer(folder) as writer:
-        return writer.start(by_name(whole), by_name(whole), step, keep)
 
 
 def is_finite(state: State) -> bool:
@@ -148,7 +175,7 @@ def is_finite(state: State) -> bool:
     moments = [x for x in floats(state.opt_state) if x.ndim]
     rest = [x for x in floats(state.opt_state) if not x.ndim] + floats(state.model_state)
     numbers = floats(state.roles.trained(state.params)) + moments
-    # A sum is the quickest look. But it may overflow, so a second one has the last word.
+    # A sum is the quickest check, but it may overflow. An array that fails it is checked in full.
     suspects = [x for x, fine in zip(numbers, _finite_sums(numbers), strict=True) if not fine]
     finite = all(jnp.isfinite(x).all() for x in suspects)
     return finite and not any(jnp.isnan(x).any() for x in rest)
@@ -157,31 +184,21 @@ def is_finite(state: State) -> bool:
 _finite_sums = jax.jit(lambda arrays: [jnp.isfinite(x.sum()) for x in arrays])
 
 
-def find_newest(folder: Path) -> Checkpoint:
-    """The newest whole checkpoint in `folder`, with only the shapes of its arrays."""
-    return _newest(folder, lambda path: Checkpoint(path, *files.verified(path)))
+def find_newest(folder: str | Path) -> Checkpoint:
+    """The newest intact checkpoint, with only the shapes of its arrays.
 
-
-def read_newest(folder: Path, only: str = "") -> Checkpoint:
-    """The newest whole checkpoint in `folder`, which may also be one checkpoint itself."""
-    return _newest(folder, lambda path: read(path, only))
-
-
-def read(path: Path, only: str = "") -> Checkpoint:
-    """One checkpoint's leaves whose names start with `only`, once its checksums are right."""
-    step, shapes = files.verified(path)
-    return _loaded(Checkpoint(path, step, {n: x for n, x in shapes.items() if n.startswith(only)}))
-
-
-def _newest(folder: Path, opened: Callable[[Path], Checkpoint]) -> Checkpoint:
-    folder = folder.expanduser()
-    found = [folder] if (folder / files.METADATA).exists() else list_checkpoints(folder)
+    `folder` is that of a run, that of its checkpoints, or one checkpoint.
+    """
+    folder = files.local_path(folder)
+    found = list_checkpoints(folder / files.SUBFOLDER) or list_checkpoints(folder)
+    if (folder / files.METADATA).exists():
+        found = [folder]
     if not found:
         raise UsageError(f"there is no checkpoint in {folder}: give the folder that was saved to")
     damage: list[Damaged] = []
     for path in reversed(found):
         try:
-            checkpoint = opened(path)
+            checkpoint = Checkpoint(path, *files.verified(path))
         except Damaged as error:
             damage.append(error)
             continue
@@ -191,20 +208,30 @@ def _newest(folder: Path, opened: Callable[[Path], Checkpoint]) -> Checkpoint:
     raise Damaged(f"{damage[0]}, and no earlier one is whole: put back a copy, or start again")
 
 
-def _loaded(checkpoint: Checkpoint) -> Checkpoint:
-    shapes = {n: x for n, x in checkpoint.leaves.items() if isinstance(x, jax.ShapeDtypeStruct)}
-    arrays = files.load(checkpoint.path, shapes) if shapes else {}
-    return replace(checkpoint, leaves=checkpoint.leaves | arrays)
+def read_newest(folder: Path, only: str = "") -> Checkpoint:
+    """As `find_newest`, with the NumPy arrays whose names start with `only`."""
+    checkpoint = find_newest(folder)
+    wanted = {name: x for name, x in checkpoint.leaves.items() if name.startswith(only)}
+    return replace(checkpoint, leaves=files.load(checkpoint.path, wanted))
 
 
-def _warn_of_old_settings(checkpoint: Checkpoint, strategy: Strategy, template: State) -> None:
+def holds_saved_checkpoints(folder: Path) -> bool:
+    """Whether `save` has written to `folder`."""
+    return any((path / files.METADATA).exists() for path in list_checkpoints(folder))
+
+
+def _warn_of_stored_hyperparams(
+    checkpoint: Checkpoint, strategy: Strategy, template: State
+) -> None:
     """optax.inject_hyperparams keeps settings in the state, where they outlive the optimizer."""
     leaves = checkpoint.leaves
     names = [name for name in leaves if name.startswith("opt_state/") and "/hyperparams/" in name]
     # One with a state of its own follows a schedule, which sets it anew at every step.
     states = {name: name.replace("/hyperparams/", "/hyperparams_states/") + "/" for name in names}
     fixed = [name for name in names if not any(each.startswith(states[name]) for each in leaves)]
-    stored = _loaded(replace(checkpoint, leaves={name: leaves[name] for name in fixed})).leaves
+    if not fixed:
+        return
+    stored = files.load(checkpoint.path, {name: leaves[name] for name in fixed})
 
     def settings() -> dict[str, Any]:  # under jit, nothing else of the fresh state is ever made
         shapes = template.roles.trained(template.params)
@@ -212,7 +239,7 @@ def _warn_of_old_settings(checkpoint: Checkpoint, strategy: Strategy, template: 
         fresh = named_leaves({"opt_state": strategy.optimizer.init(zeros)})
         return {name: fresh[name] for name in fixed}
 
-    for name, asked in (jax.jit(settings)() if fixed else {}).items():
+    for name, asked in jax.jit(settings)().items():
         if not np.array_equal(asked, stored[name]):
             warnings.warn(
                 f"the checkpoint's {name.rpartition('/')[2]} of {stored[name]!s} holds, and not "
@@ -220,12 +247,6 @@ def _warn_of_old_settings(checkpoint: Checkpoint, strategy: Strategy, template: 
                 "it, set it in the hyperparams of gather_state(state).opt_state, and place_state",
                 stacklevel=4,
             )
-
-
-def _takes_parts(strategy: Strategy) -> bool:
-    """False for one that holds its state in a way of its own, as pmap does."""
-    ways = ("for_host", "gather_state", "place_state")
-    return all(getattr(type(strategy), way) is getattr(Strategy, way) for way in ways)
 
 
 def _parts(state: State) -> dict[str, PyTree]:

@@ -4,20 +4,34 @@ import errno
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
+
+import numpy as np
 
 Record: TypeAlias = dict[str, Any]  # one step's line of metrics.jsonl
 
 
+def as_json(metrics: Mapping[str, Any]) -> Record:
+    """Metrics as JSON can hold them: numbers or lists, and None for what is not finite."""
+    values = {name: np.asarray(x, float) for name, x in metrics.items()}
+    return {name: x.tolist() if np.isfinite(x).all() else None for name, x in values.items()}
+
+
+def as_lines(records: Sequence[Record]) -> bytes:
+    """Records as metrics.jsonl holds them."""
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
 class MetricsLog:
-    """Both logs, begun again from `history` so that a resumed run holds each step once."""
+    """Both logs, rewritten from `history` so that a resumed run holds each step once."""
 
     def __init__(self, lines: Path, events: Path, history: Sequence[Record]) -> None:
         from tensorboardX import RecordWriter
 
-        write_whole(lines, "".join(json.dumps(record) + "\n" for record in history))
+        write_whole(lines, as_lines(history))
+        self._count = len(history)
         self._lines = lines.open("ab", buffering=0)
         events.mkdir(exist_ok=True)
         for old in events.glob("events.out.tfevents.*.ddpkit"):
@@ -29,24 +43,29 @@ class MetricsLog:
         for record in history:
             self._write_event(record)
 
-    def write(self, record: Record) -> None:
-        """Add a step, where `tail -f` and TensorBoard see it at once."""
-        line, start = (json.dumps(record) + "\n").encode(), self._lines.tell()
-        if self._lines.write(line) < len(line):
-            self._lines.truncate(start)
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._write_event(record)
-        self._events.flush()
+    def __enter__(self) -> Self:
+        return self
 
-    def sync(self) -> None:
-        """Force the lines to disk, so that no checkpoint is ever ahead of them."""
-        os.fsync(self._lines.fileno())
-
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
             self._lines.close()
         finally:
             self._events.close()
+
+    def catch_up(self, history: Sequence[Record]) -> None:
+        """Append the records that are new, where `tail -f` and TensorBoard see them at once."""
+        for record in history[self._count :]:
+            line, start = as_lines([record]), self._lines.seek(0, os.SEEK_END)
+            if self._lines.write(line) < len(line):
+                self._lines.truncate(start)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._count += 1
+            self._write_event(record)
+            self._events.flush()
+
+    def sync(self) -> None:
+        """Force the lines to disk, so that no checkpoint is ever ahead of them."""
+        os.fsync(self._lines.fileno())
 
     def _write_event(self, record: Record) -> None:
         event = _event(step=record["step"])
@@ -57,7 +76,7 @@ class MetricsLog:
 
 
 def write_whole(path: Path, text: str | bytes) -> None:
-    """Replace a file in one move, so that a crash leaves the old one or the new, never half."""
+    """Replace a file atomically, so that a crash leaves the old one or the new, never half."""
     unfinished = path.with_name(f".{path.name}.tmp")
     try:
         with unfinished.open("wb") as file:

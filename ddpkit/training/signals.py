@@ -1,14 +1,16 @@
 """Turn a signal into a stop at the end of a step, the same step in every process."""
 
 import contextlib
+import os
 import signal
 import time
-from typing import Any, Self
-
-import jax
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
 
 from ddpkit.cluster._stopping import handled_by
 from ddpkit.cluster.processes import largest
+
+GRACE_SECONDS = 3.0  # after a signal, for a data loader, an evaluation or a callback to return
 
 
 class Interrupted(KeyboardInterrupt):
@@ -20,52 +22,76 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """Inside `with`, a signal is only noted, and the loop asks `agreed()` between steps."""
+    """Inside `with`, a signal is only recorded, and the loop checks for it between steps."""
 
     def __init__(self) -> None:
-        self.signal_number = 0  # once all processes know of it
-        self._received, self._received_at = 0, 0.0
-        self._handling = contextlib.ExitStack()
-        self.restart_clock()
-        self._calls, self._interval, self._asked_at = 0, 1, time.monotonic()
+        self.received = 0  # the first signal that this process got
+        self.signal_number = 0  # the signal that any process got, as of the last `agreed()`
+        self._received_at = 0.0
+        self._interruptible = False
+        self._pid = os.getpid()
+        self._handlers = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self._handling.enter_context(handled_by(self._note))
+        self._handlers.enter_context(handled_by(self._on_signal))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._handling.close()
+        self._handlers.close()
 
-    def restart_clock(self) -> None:
-        """`seconds` counts from now. `agreed()` moves it on, equally in every process."""
-        self.seconds, self._started = 0, time.monotonic()
-
-    def _note(self, number: int, _: object) -> None:
-        if not self._received:
-            self._received, self._received_at = number, time.monotonic()
-        # Ctrl-C again stops at once. A wrapper that passes the first one on is quicker than this.
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
-            raise KeyboardInterrupt
+    def agreed(self) -> bool:
+        """Whether any process has got a signal. This is a collective: all processes call it."""
+        (self.signal_number,) = largest([self.received])
+        return bool(self.signal_number)
 
     def raise_if_agreed(self, step: int, saved: bool) -> None:
+        """Raise `Interrupted` if the last `agreed()` found a signal."""
         if self.signal_number:
             message = f"Stopped by {signal.Signals(self.signal_number).name} after step {step}"
             raise Interrupted(message + ", which is saved" * saved, self.signal_number)
 
-    def agreed(self, after: Any = None) -> bool:
-        """Whether to stop now. All processes must call this equally often, and get one answer.
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Code inside `with` gets a `KeyboardInterrupt` if it runs on for long after a signal.
 
-        Asking the others waits for the devices to finish `after`, so they are asked about once a
-        second. Clocks differ, so the processes also agree on how many calls that is.
+        A scheduler also signals a data loader's workers, and the loader may wait for ever for them.
         """
-        self._calls += 1
-        seconds = int(time.monotonic() - self._started)
-        if jax.process_count() == 1:
-            self.signal_number, self.seconds = self._received, seconds
-        elif self._calls >= self._interval:
-            jax.block_until_ready(after)
-            calls_a_second = int(self._calls / (time.monotonic() - self._asked_at + 1e-3))
-            mine = [self._received, calls_a_second, seconds]
-            self.signal_number, self._interval, self.seconds = largest(mine)
-            self._calls, self._asked_at = 0, time.monotonic()
-        return bool(self.signal_number)
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:
+            _exit_forked_worker(number)
+        if not self.received:
+            self.received, self._received_at = number, time.monotonic()
+            if os.name == "posix":
+                self._start_grace_period()
+        # A launcher forwards Ctrl-C at once, so only a later one is the user's second Ctrl-C.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            raise KeyboardInterrupt
+
+    def _start_grace_period(self) -> None:
+        # PyTorch's DataLoader raises from SIGCHLD when a worker dies, even in the middle of a save.
+        self._handle(signal.SIGCHLD, lambda *_: None)
+        self._handle(signal.SIGALRM, self._on_alarm)
+        earlier = signal.setitimer(signal.ITIMER_REAL, GRACE_SECONDS, GRACE_SECONDS)
+        self._handlers.callback(signal.setitimer, signal.ITIMER_REAL, *earlier)
+
+    def _on_alarm(self, *_: object) -> None:
+        if self._interruptible:
+            raise KeyboardInterrupt(f"still running {GRACE_SECONDS:g} s after the signal")
+
+    def _handle(self, number: int, handler: Callable[..., Any]) -> None:
+        earlier = signal.signal(number, handler)
+        self._handlers.callback(signal.signal, number, earlier or signal.SIG_DFL)
+
+
+def _exit_forked_worker(number: int) -> NoReturn:
+    """A forked worker inherits our handler, and its parent would wait for ever to terminate it."""
+    # An exception releases the locks that the worker shares. The alarm ends it if cleanup hangs.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(1)
+    raise SystemExit(128 + number)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import zipfile
 from importlib.metadata import PathDistribution
@@ -16,7 +17,7 @@ from ddpkit.cli import main
 from ddpkit.course import wheel
 from ddpkit.course.export import Repository, export, needs, relink
 from ddpkit.course.first_cell import install_ddpkit
-from ddpkit.course.lessons import copy_lessons, lessons
+from ddpkit.course.lessons import lessons
 
 HOME = Repository("someone/course", "main", "colab")
 IN_COLAB = "https://colab.research.google.com/github/someone/course/blob/main/colab/"
@@ -35,8 +36,9 @@ def test_an_export_is_the_lesson_after_one_folded_cell(tmp_path):
 
 def test_with_a_repository_each_lesson_has_a_badge(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as ended:
         main(["export", "colab", "--repository", "git@github.com:someone/course.git"])
+    assert ended.value.code == 0
     for lesson in lessons():
         badge = nbformat.read(f"colab/{lesson.name}", as_version=4).cells[1].source.splitlines()[0]
         assert badge.startswith("[![Open in Colab]")
@@ -83,7 +85,7 @@ def test_a_branch_or_folder_cannot_break_out_of_a_link():
     ],
 )
 def test_a_bad_repository_writes_nothing(tmp_path, capsys, flags, reason):
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit, match=r"^2$"):
         main(["export", str(tmp_path / "out"), *flags])
     assert reason in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
@@ -98,9 +100,20 @@ def test_only_an_untouched_export_is_replaced(tmp_path):
     with pytest.raises(UsageError, match="may hold your work"):
         export(tmp_path)
     assert b"return 42" in last.read_bytes()
-    copy_lessons(tmp_path / "lessons")
+    (tmp_path / "lessons").mkdir()
+    shutil.copy(lessons()[0], tmp_path / "lessons")
     with pytest.raises(UsageError, match="may hold your work"):
         export(tmp_path / "lessons")
+
+
+def test_an_export_that_has_been_run_is_not_replaced(tmp_path):
+    first, *_ = export(tmp_path)
+    notebook = nbformat.read(first, as_version=4)
+    notebook.cells[0].outputs.append(nbformat.v4.new_output("stream", text="hours of results"))
+    nbformat.write(notebook, first)
+    with pytest.raises(UsageError, match="may hold your work"):
+        export(tmp_path)
+    assert "hours of results" in first.read_text(encoding="utf-8")
 
 
 def test_a_lesson_needs_its_own_extra_and_no_notebook_tools():

@@ -3,7 +3,7 @@ import json
 import resource
 import shutil
 import warnings
-from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from flax import nnx
 import ddpkit
 from ddpkit import UsageError
 from ddpkit.sharding import is_key, named_leaves
-from ddpkit.training import checkpoints
+from ddpkit.training.run_folder import RunFolder
 
 RNG = np.random.default_rng(0)
 PARAMS = {"w": RNG.normal(size=(5, 3)).astype("f4"), "b": np.zeros(3, "f4")}
@@ -89,7 +89,7 @@ def test_plain_orbax_finds_the_version_and_no_device_axis(folder):
 
     with ocp.PyTreeCheckpointer() as reader:
         assert reader.restore(folder / "2")["params/w"].shape == (5, 3)
-        assert reader.metadata(folder / "2").custom_metadata["format_version"] == 2
+        assert reader.metadata(folder / "2").custom_metadata["format_version"] == 3
 
 
 def test_it_works_in_an_event_loop_with_a_relative_path_twice(
@@ -165,8 +165,8 @@ def edit_metadata(checkpoint, edit):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(folder, strategy):
-    edit_metadata(folder / "2", lambda metadata: metadata.update(format_version=3))
-    with pytest.raises(UsageError, match=r"newer format version 3.*upgrade"):
+    edit_metadata(folder / "2", lambda metadata: metadata.update(format_version=4))
+    with pytest.raises(UsageError, match=r"newer format version 4.*upgrade"):
         ddpkit.restore(folder, strategy, PARAMS)
 
 
@@ -201,14 +201,13 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, strategy, kind
         restored_step(folder, strategy)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, strategy, states):
-    noise = {"w": RNG.normal(size=2**20).astype("f4")}
-    large = replace(strategy.gather_state(states[3]), params=noise)
+def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, strategy):
+    large = strategy.place({"w": RNG.normal(size=2**20).astype("f4")})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))  # real writes really fail
     try:
         with pytest.raises(UsageError, match=r"could not save.*disk is full"):
-            checkpoints.write(folder, large, step=3, keep=1)
+            ddpkit.save(folder, strategy, large, keep=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert names(folder) == ["1", "2"]
@@ -249,3 +248,41 @@ def test_a_setting_in_the_optimizers_state_holds_and_says_so(devices, tmp_path):
     with pytest.warns(UserWarning, match=r"momentum of 0\.5 holds, and not the optimizer's 0\.25"):
         state = ddpkit.restore(tmp_path, new, PARAMS)
     assert new.gather_state(state).opt_state[0].hyperparams["momentum"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "like",
+    [
+        PARAMS,
+        lambda: jax.tree.map(jnp.asarray, PARAMS),
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), PARAMS),
+        {"w": 0, "b": 0},
+    ],
+    ids=["arrays", "function", "narrow shapes", "structure"],
+)
+def test_load_params_gives_the_stored_weights_with_all_their_digits(like, folder, strategy, states):
+    assert_same(ddpkit.load_params(folder, like), strategy.gather(states[2]))
+
+
+@pytest.mark.parametrize(
+    "like", [{"w": PARAMS["w"]}, {**PARAMS, "c": PARAMS["b"]}, {**PARAMS, "b": np.zeros(4)}]
+)
+def test_load_params_refuses_another_model(like, folder):
+    with pytest.raises(UsageError, match="of another model"):
+        ddpkit.load_params(folder, like)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_load_params_reads_a_stored_run_as_plain_orbax_does(version):
+    import orbax.checkpoint as ocp
+
+    run = Path(__file__).parent / f"stored_runs/version-{version}"
+    loaded = named_leaves({"params": ddpkit.load_params(run, RunFolder(run).read().gpt.shapes())})
+    with ocp.PyTreeCheckpointer() as reader:
+        names = reader.metadata(run / "checkpoints/60").custom_metadata["arrays"]
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        stored = reader.restore(run / "checkpoints/60", restore_args=as_numpy)
+    assert loaded.keys() == {name for name in names if name.startswith("params/")}
+    for name, x in loaded.items():
+        assert list(x.shape) == names[name]["shape"]
+        np.testing.assert_array_equal(x, stored[name][tuple(map(slice, x.shape))])

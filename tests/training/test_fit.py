@@ -1,12 +1,18 @@
 """The loop, on a model that it has never heard of."""
 
+import errno
+import fcntl
 import itertools
 import json
 import resource
+import shutil
 import signal
 import threading
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,7 +20,7 @@ import pytest
 
 import ddpkit
 from ddpkit import UsageError
-from ddpkit.training import Diverged, Interrupted, _checkpoint_files, checkpoints, signals
+from ddpkit.training import Diverged, Interrupted, _checkpoint_files, checkpoints, signals, trainer
 
 PARAMS = {"w": np.zeros(3, np.float32)}
 
@@ -54,6 +60,12 @@ def assert_is_by_hand(result, steps):
     np.testing.assert_allclose(result.params["w"], w, rtol=1e-5)
     assert [line["step"] for line in result.history] == list(range(1, steps + 1))
     assert [line["loss"] for line in result.history] == pytest.approx(losses, rel=1e-4)
+
+
+def assert_holds_step(error, strategy, step):
+    """The exception carries the weights and the history of that many steps."""
+    result = error.fit_result
+    assert_is_by_hand(replace(result, params=strategy.gather(result.state)), step)
 
 
 def saved_steps(out):
@@ -157,6 +169,9 @@ def test_neither_a_skipped_float16_step_nor_a_broken_metric_is_divergence(device
         ({"resume": True}, "resume needs a folder"),
         ({"checkpoint_every": 2}, "checkpoint_every needs a folder"),
         ({"out": __file__}, "is a file"),
+        ({"evaluate": []}, "evaluate holds no batches"),
+        ({"evaluate": iter([])}, "evaluate holds no batches"),
+        ({"evaluate": itertools.repeat(batch(0))}, "evaluate seems endless"),
     ],
 )
 def test_mistakes(arguments, message, strategy):
@@ -166,14 +181,14 @@ def test_mistakes(arguments, message, strategy):
 
 def test_by_default_it_saves_every_three_minutes(strategy, tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
     def slow_batch(taken):
         now[0] += 50
         return batch(taken)
 
     result = ddpkit.fit(strategy, PARAMS, slow_batch, 10, tmp_path, quiet=True)
-    assert saved_steps(tmp_path) == [3, 7, 10]  # batches are fetched a step ahead
+    assert saved_steps(tmp_path) == [4, 9, 10]  # the clock is read before a step
     assert_is_by_hand(result, 10)
 
 
@@ -187,10 +202,13 @@ def test_a_full_disk_leaves_whole_files_from_which_it_goes_on(strategy, tmp_path
 
     options = {"checkpoint_every": 3, "quiet": True}
     try:
-        with pytest.raises(UsageError, match="the disk is full, so free some space and resume"):
+        with pytest.raises(
+            UsageError, match="the disk is full, so free some space and resume"
+        ) as full:
             ddpkit.fit(strategy, PARAMS, batch, 8, tmp_path, on_step=fill_the_disk, **options)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert_holds_step(full.value, strategy, 6)
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4]
     assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 8, tmp_path, True, **options), 8)
@@ -218,5 +236,225 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(strategy, tmp_pat
     options = {"checkpoint_every": 4, "on_step": on_step, "gather": False}
     result = ddpkit.fit(strategy, lambda: {"w": jnp.zeros(3)}, batch, 8, tmp_path, **options)
     assert result.params is None and saved_steps(tmp_path) == [4, 8]
-    saved = checkpoints.read(tmp_path / "checkpoints/4").leaves["params/w"]
+    saved = ddpkit.load_params(tmp_path / "checkpoints/4", PARAMS)["w"]
     np.testing.assert_allclose(saved, by_hand(4)[0], rtol=1e-5)  # though the state was donated
+
+
+def raising(error, when=True):
+    if when:
+        raise error
+    return {}
+
+
+def then_raising(error, steps):
+    yield from map(batch, range(steps))
+    raise error
+
+
+# For an error, the arguments of `fit` that raise it once five steps have been taken.
+FAILURES = {
+    "loader": lambda error: {"batches": then_raising(error, 5)},
+    "evaluate": lambda error: {"evaluate": lambda *_: raising(error), "evaluate_every": 5},
+    "on_step": lambda error: {"on_step": lambda line: raising(error, line["step"] == 4)},
+}
+
+
+@pytest.mark.parametrize("culprit", FAILURES)
+def test_the_last_good_step_is_saved_before_an_error_is_raised(culprit, strategy, tmp_path):
+    error = OSError("a corrupt image")
+    arguments = {"batches": batch, **FAILURES[culprit](error)}
+    with pytest.raises(OSError, match="Step 5 is saved") as raised:
+        ddpkit.fit(strategy, PARAMS, steps=8, out=tmp_path, **arguments)
+    assert raised.value is error and saved_steps(tmp_path) == [5]
+    assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 8, tmp_path, resume=True), 8)
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("culprit", FAILURES)
+def test_without_a_folder_the_error_holds_the_last_good_step(culprit, kind, strategy):
+    with pytest.raises(kind) as raised:
+        ddpkit.fit(strategy, PARAMS, steps=8, **{"batches": batch, **FAILURES[culprit](kind())})
+    assert_holds_step(raised.value, strategy, 5)
+
+
+def test_a_short_last_batch_that_the_step_refuses_loses_nothing(devices, tmp_path):
+    def scalar_mean(params, batch):
+        return loss_fn(params, batch)[0].mean()
+
+    optimizer = optax.sgd(0.1, momentum=0.5)
+    strategy = ddpkit.parallelize(scalar_mean, optimizer, "pmap", devices[:2], donate=True)
+    with pytest.raises(UsageError, match="Step 3 is saved") as raised:
+        ddpkit.fit(strategy, PARAMS, [*map(batch, range(3)), batch(3, size=5)], 4, tmp_path)
+    assert_holds_step(raised.value, strategy, 3)
+    np.testing.assert_allclose(ddpkit.load_params(tmp_path, PARAMS)["w"], by_hand(3)[0], rtol=1e-5)
+
+
+def test_a_step_that_fails_after_consuming_its_state_keeps_its_own_error(
+    strategy, tmp_path, monkeypatch
+):
+    def failing_step(state, batch, step=strategy.step):
+        result = step(state, batch)
+        return raising(MemoryError(), int(result[0].step) == 4) or result
+
+    monkeypatch.setattr(strategy, "step", failing_step)
+    with pytest.raises(MemoryError) as raised:
+        ddpkit.fit(strategy, PARAMS, batch, 8, tmp_path, checkpoint_every=2)
+    assert saved_steps(tmp_path) == [2] and not hasattr(raised.value, "fit_result")
+
+
+def test_an_error_after_a_diverged_step_saves_no_nan(devices, tmp_path):
+    wild = ddpkit.parallelize(loss_fn, optax.sgd(np.inf), "single", devices, has_aux=True)
+    with pytest.raises(Diverged) as raised:
+        ddpkit.fit(wild, PARAMS, then_raising(OSError(), 1), 8, tmp_path)
+    assert not saved_steps(tmp_path) and not hasattr(raised.value, "fit_result")
+
+
+@pytest.mark.parametrize("workers", ["hang", "raise"])
+def test_a_signal_that_also_ends_the_loaders_workers(workers, strategy, tmp_path, monkeypatch):
+    def batches():
+        yield from map(batch, range(5))
+        signal.raise_signal(signal.SIGTERM)
+        raising(RuntimeError("a worker was killed"), workers == "raise")
+        threading.Event().wait(300)
+        waited_out.append(True)
+
+    waited_out = []
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.05)
+    with pytest.raises(Interrupted, match="SIGTERM after step 5, which is saved"):
+        ddpkit.fit(strategy, PARAMS, batches(), 8, tmp_path)
+    assert saved_steps(tmp_path) == [5] and not waited_out
+
+
+def test_nan_in_the_data_is_named_and_the_steps_before_it_are_saved(strategy, tmp_path):
+    batches = [batch(i) for i in range(8)]
+    batches[5]["x"][2, 0] = np.nan
+    with pytest.raises(Diverged, match="batch of step 6 holds NaN or infinity in 'x'") as raised:
+        ddpkit.fit(strategy, PARAMS, batches, 8, tmp_path)
+    assert "learning rate" not in str(raised.value) and saved_steps(tmp_path) == [5]
+    assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 8, tmp_path, resume=True), 8)
+
+
+def test_nan_that_the_loss_does_not_read_is_harmless(strategy):
+    result = ddpkit.fit(strategy, PARAMS, lambda i: {**batch(i), "z": np.full(6, np.nan)}, 4)
+    assert_is_by_hand(result, 4)
+
+
+@pytest.mark.parametrize(
+    ("rate", "ys", "cause"),
+    [
+        (0.1, [0], "at step 1, before any update"),
+        (0.1, [1, 1, 1, 1, 0], "at step 5, although the loss had not been growing"),
+        (1e6, [1] * 9, "untouched; start a new run with a lower learning rate"),
+    ],
+)
+def test_only_a_growing_loss_is_blamed_on_the_learning_rate(rate, ys, cause, devices):
+    strategy = ddpkit.parallelize(lambda w, y: w**2 - jnp.log(y), optax.sgd(rate), "single")
+    with pytest.raises(Diverged, match=cause) as raised:
+        ddpkit.fit(strategy, np.float32(1), [np.float32([y]) for y in ys], len(ys))
+    assert raised.value.blames_learning_rate == (rate > 1)
+
+
+def test_float16_gives_up_once_the_loss_scale_can_fall_no_further(devices):
+    strategy = ddpkit.parallelize(
+        lambda w, y: y * jnp.linalg.norm(w), optax.sgd(0.1), "single", precision="float16"
+    )
+    with pytest.raises(Diverged, match=r"skipped step 16.*loss scale of 1") as raised:
+        ddpkit.fit(strategy, np.zeros(3, np.float32), lambda _: np.ones(2, np.float32), 300)
+    assert "learning rate" not in str(raised.value)
+
+
+def test_an_evaluation_replaces_no_metric_of_the_step(strategy):
+    result = ddpkit.fit(strategy, PARAMS, batch, 2, evaluate=lambda *_: {"loss": 7, "score": 8})
+    assert_is_by_hand(result, 2)
+    assert (result.history[-1]["val_loss"], result.history[-1]["score"]) == (7, 8)
+
+
+@pytest.mark.parametrize(
+    "create", [lambda: (batch(i) for i in range(20)), lambda: map(batch, range(20))]
+)
+def test_a_partly_used_iterator_is_not_skipped_twice(create, strategy, tmp_path):
+    ddpkit.fit(strategy, PARAMS, used := create(), 3, tmp_path)
+    with pytest.raises(UsageError, match="partly used this iterator"):
+        ddpkit.fit(strategy, PARAMS, used, 6, tmp_path, resume=True)
+    assert_is_by_hand(ddpkit.fit(strategy, PARAMS, create(), 6, tmp_path, resume=True), 6)
+
+
+def test_resuming_erases_no_line_of_the_log(strategy, tmp_path):
+    ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, checkpoint_every=2)
+    log = (tmp_path / "metrics.jsonl").read_text()
+    shutil.rmtree(tmp_path / "checkpoints/4")
+    ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, resume=True)
+    assert (tmp_path / "metrics.unsaved.jsonl").read_text().splitlines() == log.splitlines()[2:]
+
+    (tmp_path / "metrics.jsonl").write_text(f"# a note\n{log}")
+    with pytest.warns(UserWarning, match=r"was edited.*metrics\.damaged\.jsonl"):
+        assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, resume=True), 4)
+    assert (tmp_path / "metrics.damaged.jsonl").read_text() == f"# a note\n{log}"
+
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 1, tmp_path, resume=True), 1)
+    assert (tmp_path / "metrics.unsaved1.jsonl").read_text() == log
+
+
+def test_resuming_does_not_ignore_what_save_wrote(strategy, tmp_path):
+    ddpkit.save(tmp_path, strategy, strategy.place(PARAMS))
+    with pytest.raises(UsageError, match=r"written by ddpkit\.save.*move them into"):
+        ddpkit.fit(strategy, PARAMS, batch, 2, tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", Path("s3://bucket/run")])
+def test_a_url_is_refused_before_anything_is_written(url, strategy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (
+        lambda: ddpkit.fit(strategy, PARAMS, batch, 2, url),
+        lambda: ddpkit.save(url, strategy, strategy.place(PARAMS)),
+        lambda: ddpkit.load_params(url, PARAMS),
+        lambda: ddpkit.training.train(ddpkit.training.TrainConfig(out=url, devices=1)),
+    ):
+        with pytest.raises(UsageError, match="is a URL"):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*flock")
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_requeued_job_resumes_or_is_told_how(
+    number, strategy, tmp_path, monkeypatch
+):
+    def resume():
+        return ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, resume=True)
+
+    ddpkit.fit(strategy, PARAMS, batch, 2, tmp_path)
+    monkeypatch.setattr(fcntl, "flock", lambda *_: raising(OSError(number, "no locks")))
+    (tmp_path / ".lock").write_text("4321\nanother-node\n")  # as a killed job leaves it
+    try:
+        result = resume()
+    except UsageError as error:  # which of the two depends on the version of filelock
+        Path(str(error).partition("delete ")[2]).unlink()
+        result = resume()
+    assert_is_by_hand(result, 4)
+
+
+@pytest.mark.parametrize("name", ["pmap", "zero3"])
+def test_a_trained_model_loads_without_a_strategy(name, devices, tmp_path):
+    def with_state(params, state, batch):
+        mean = jax.lax.pmean(batch["y"].mean(), ddpkit.DATA_AXIS)
+        return params["keep"](loss_fn(params, batch)[0]), {"sum": state["sum"] + mean}
+
+    def identity(x):
+        return x
+
+    params = {**PARAMS, "keep": identity, "ids": np.arange(5), "frozen": np.ones(3, jnp.bfloat16)}
+    first = {"sum": np.float32(0)}
+    options = {"has_state": True, "trainable": lambda name: name == "w"}
+    strategy = ddpkit.parallelize(with_state, optax.sgd(0.1, 0.5), name, devices[:2], **options)
+    result = ddpkit.fit(strategy, params, batch, 3, tmp_path, model_state=first)
+
+    loaded = ddpkit.load_params(tmp_path, params)
+    np.testing.assert_allclose(loaded["w"], by_hand(3)[0], rtol=1e-5)
+    assert type(loaded["w"]) is np.ndarray and loaded["keep"] is identity
+    assert (loaded["ids"].tolist(), loaded["frozen"].dtype) == ([0, 1, 2, 3, 4], jnp.bfloat16)
+    total = pytest.approx(sum(batch(i)["y"].mean() for i in range(3)), rel=1e-5)
+    assert result.model_state["sum"] == total
+    assert ddpkit.load_model_state(tmp_path, first)["sum"] == total
+    assert strategy.gather_state(ddpkit.restore(tmp_path, strategy, params, first)).step == 3

@@ -157,7 +157,7 @@ def test_two_commands_that_race_for_a_folder_never_damage_it(races, start, undis
         assert lines(out) == lines(undisturbed)
         assert val_loss(out) == val_loss(undisturbed)
         assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["120", "80"]
-        assert checkpoints.read(out / "checkpoints/120").step == STEPS
+        assert checkpoints.find_newest(out / "checkpoints/120").step == STEPS
 
 
 @pytest.mark.parametrize(

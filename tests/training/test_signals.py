@@ -1,3 +1,4 @@
+import multiprocessing
 import signal
 import threading
 
@@ -7,6 +8,14 @@ from ddpkit.training import signals
 from ddpkit.training.signals import StopRequest
 
 
+@pytest.fixture(autouse=True)
+def not_under_nohup():
+    """The tests themselves may have been started with SIGHUP ignored."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_waits_for_the_loop_to_ask(number):
     with StopRequest() as stop:
@@ -14,16 +23,14 @@ def test_a_signal_waits_for_the_loop_to_ask(number):
         signal.raise_signal(number)
         assert stop.agreed()
     assert stop.signal_number == number
+    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
 def test_under_nohup_a_closing_terminal_stops_nothing():
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        with StopRequest() as stop:
-            signal.raise_signal(signal.SIGHUP)
-            assert not stop.agreed()
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with StopRequest() as stop:
+        signal.raise_signal(signal.SIGHUP)
+        assert not stop.agreed()
 
 
 def test_ctrl_c_again_stops_at_once_but_its_echo_does_not(monkeypatch):
@@ -37,14 +44,48 @@ def test_ctrl_c_again_stops_at_once_but_its_echo_does_not(monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
 
-def test_a_process_stops_only_when_all_have_been_told(monkeypatch):
-    answers = iter([[0, 3, 0], [signal.SIGTERM, 3, 1]])  # signal, calls until it asks, seconds
-    monkeypatch.setattr(signals.jax, "process_count", lambda: 2)
+def test_a_process_stops_when_another_gets_the_signal(monkeypatch):
+    answers = iter([[0], [signal.SIGTERM]])
     monkeypatch.setattr(signals, "largest", lambda _: next(answers))
     with StopRequest() as stop:
-        assert not stop.agreed()
-        signal.raise_signal(signal.SIGTERM)
-        assert [stop.agreed() for _ in range(3)] == [False, False, True]
+        assert [stop.agreed(), stop.agreed()] == [False, True]
+    assert (stop.received, stop.signal_number) == (0, signal.SIGTERM)
+
+
+def test_after_a_signal_a_dying_worker_raises_nothing():
+    def like_a_data_loader(*_):
+        raise RuntimeError("a worker was killed")
+
+    before = signal.signal(signal.SIGCHLD, like_a_data_loader)
+    try:
+        with StopRequest():
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGCHLD)
+        assert signal.getsignal(signal.SIGCHLD) is like_a_data_loader
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")  # the child uses no other thread's locks
+def test_a_worker_forked_during_a_run_can_be_terminated():
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+
+    def work():
+        started.set()
+        while True:
+            threading.Event().wait(0.01)
+
+    with StopRequest() as stop:
+        worker = context.Process(target=work, daemon=True)
+        worker.start()
+        try:
+            assert started.wait(60)
+            worker.terminate()
+            worker.join(60)
+            assert not worker.is_alive() and not stop.agreed()
+        finally:
+            worker.kill()
 
 
 def test_a_run_in_a_thread_goes_without_signals():
