@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
@@ -10,7 +11,7 @@ from typing import Any, NoReturn, Self
 from ddpkit.cluster._stopping import handled_by
 from ddpkit.cluster.processes import largest
 
-GRACE_SECONDS = 3.0  # after a signal, for a data loader, an evaluation or a callback to return
+GRACE_SECONDS = 3.0  # a signal interrupts a loader, evaluation or callback that takes longer
 
 
 class Interrupted(KeyboardInterrupt):
@@ -28,12 +29,19 @@ class StopRequest:
         self.received = 0  # the first signal that this process got
         self.signal_number = 0  # the signal that any process got, as of the last `agreed()`
         self._received_at = 0.0
-        self._interruptible = False
+        self._interruptible_since: float | None = None
         self._pid = os.getpid()
         self._handlers = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         self._handlers.enter_context(handled_by(self._on_signal))
+        if os.name == "posix" and threading.current_thread() is threading.main_thread():
+            self._handle(signal.SIGURG, self._on_wakeup)  # a signal that is otherwise ignored
+            done = threading.Event()
+            watchdog = threading.Thread(target=self._wake_when_stalled, args=(done,), daemon=True)
+            watchdog.start()
+            self._handlers.callback(watchdog.join)
+            self._handlers.callback(done.set)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -52,15 +60,15 @@ class StopRequest:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Code inside `with` gets a `KeyboardInterrupt` if it runs on for long after a signal.
+        """Code inside `with` gets a `KeyboardInterrupt` after a signal, unless it is quick.
 
         A scheduler also signals a data loader's workers, and the loader may wait for ever for them.
         """
-        self._interruptible = True
+        self._interruptible_since = time.monotonic()
         try:
             yield
         finally:
-            self._interruptible = False
+            self._interruptible_since = None
 
     def _on_signal(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:
@@ -68,21 +76,27 @@ class StopRequest:
         if not self.received:
             self.received, self._received_at = number, time.monotonic()
             if os.name == "posix":
-                self._start_grace_period()
+                # PyTorch's DataLoader raises from SIGCHLD when a worker dies, even during a save.
+                self._handle(signal.SIGCHLD, lambda *_: None)
         # A launcher forwards Ctrl-C at once, so only a later one is the user's second Ctrl-C.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt
 
-    def _start_grace_period(self) -> None:
-        # PyTorch's DataLoader raises from SIGCHLD when a worker dies, even in the middle of a save.
-        self._handle(signal.SIGCHLD, lambda *_: None)
-        self._handle(signal.SIGALRM, self._on_alarm)
-        earlier = signal.setitimer(signal.ITIMER_REAL, GRACE_SECONDS, GRACE_SECONDS)
-        self._handlers.callback(signal.setitimer, signal.ITIMER_REAL, *earlier)
+    def _wake_when_stalled(self, done: threading.Event) -> None:
+        # Python runs handlers only in the main thread, and a signal that arrives just before that
+        # thread blocks does not wake it. So we cannot wait for `received` before waking it.
+        while not done.wait(GRACE_SECONDS / 3):
+            if self._is_stalled():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
-    def _on_alarm(self, *_: object) -> None:
-        if self._interruptible:
-            raise KeyboardInterrupt(f"still running {GRACE_SECONDS:g} s after the signal")
+    def _on_wakeup(self, *_: object) -> None:
+        if self.received and self._is_stalled():
+            self._interruptible_since = time.monotonic()  # its cleanup gets as long again
+            raise KeyboardInterrupt
+
+    def _is_stalled(self) -> bool:
+        since = self._interruptible_since
+        return since is not None and time.monotonic() - since >= GRACE_SECONDS
 
     def _handle(self, number: int, handler: Callable[..., Any]) -> None:
         earlier = signal.signal(number, handler)

@@ -1,6 +1,7 @@
 import multiprocessing
 import signal
 import threading
+import time
 
 import pytest
 
@@ -23,7 +24,6 @@ def test_a_signal_waits_for_the_loop_to_ask(number):
         signal.raise_signal(number)
         assert stop.agreed()
     assert stop.signal_number == number
-    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
 def test_under_nohup_a_closing_terminal_stops_nothing():
@@ -50,6 +50,22 @@ def test_a_process_stops_when_another_gets_the_signal(monkeypatch):
     with StopRequest() as stop:
         assert [stop.agreed(), stop.agreed()] == [False, True]
     assert (stop.received, stop.signal_number) == (0, signal.SIGTERM)
+
+
+def test_slow_code_is_interrupted_only_after_a_signal_even_one_that_woke_nothing(monkeypatch):
+    def signal_another_thread():
+        assert undisturbed.wait(60)
+        time.sleep(0.05)
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    undisturbed = threading.Event()
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.01)
+    with StopRequest() as stop, pytest.raises(KeyboardInterrupt), stop.interruptible():
+        threading.Thread(target=signal_another_thread).start()
+        time.sleep(0.1)
+        undisturbed.set()
+        threading.Event().wait(300)
+    assert undisturbed.is_set() and stop.received == signal.SIGTERM
 
 
 def test_after_a_signal_a_dying_worker_raises_nothing():
