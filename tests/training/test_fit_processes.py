@@ -68,16 +68,27 @@ with ddpkit.cluster.join() as job:
     fit("abandoned", evaluate=evaluate)
 """
 WITH_WORKERS = """
-def batches(pool=None):
-    with pool or multiprocessing.get_context("fork").Pool(2) as pool:
+context = multiprocessing.get_context("fork")
+
+def from_a_pool():  # its workers are forked inside `fit`, and inherit its signal handlers
+    with context.Pool(2) as pool:
         for taken in range(10**9):
             yield pool.apply(batch, (taken,))
 
-early = multiprocessing.get_context("fork").Pool(2) if sys.argv[1] == "before" else None
+def from_a_queue():  # its worker is forked now, and dies without a word
+    def work():
+        for taken in range(10**9):
+            queue.put(batch(taken))
+
+    queue = context.Queue(1)
+    context.Process(target=work, daemon=True).start()
+    return lambda _: queue.get()
+
+batches = globals()[sys.argv[1]]()
 ddpkit.setup(2)
 strategy = make_strategy()
 try:
-    fit("run", batches(early), 10**9)
+    fit("run", batches, 10**9)
 except ddpkit.training.Interrupted as stop:
     print(stop, flush=True)
     sys.exit(stop.exit_status)
@@ -98,7 +109,8 @@ def start(tmp_path):
     def start(script, *command):
         (tmp_path / "script.py").write_text(MODEL + script)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        options = {"cwd": tmp_path, "env": os.environ | {"JAX_PLATFORMS": "cpu"}, **pipes}
+        quick = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+        options = {"cwd": tmp_path, "env": os.environ | quick, **pipes}
         started.append(subprocess.Popen([sys.executable, *command], process_group=0, **options))
         return started[-1]
 
@@ -131,9 +143,11 @@ def test_when_one_process_fails_all_save_the_same_step_and_none_hangs(start, tmp
     assert not (tmp_path / "unshared0/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("forked", ["during", pytest.param("before", marks=pytest.mark.long)])
-def test_sigterm_to_the_loaders_workers_too_saves_and_stops(forked, start, tmp_path):
-    process, log = start(WITH_WORKERS, "script.py", forked), tmp_path / "run/metrics.jsonl"
+@pytest.mark.parametrize(
+    "loader", ["from_a_pool", pytest.param("from_a_queue", marks=pytest.mark.long)]
+)
+def test_sigterm_to_the_loaders_workers_too_saves_and_stops(loader, start, tmp_path):
+    process, log = start(WITH_WORKERS, "script.py", loader), tmp_path / "run/metrics.jsonl"
     deadline = time.monotonic() + PATIENCE
     while not (log.exists() and log.read_text().count("\n") > 3):
         assert process.poll() is None and time.monotonic() < deadline

@@ -27,6 +27,7 @@ def start(tmp_path_factory):
     # Every process here has the same step, and compiling it is most of their cost.
     env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled"))}
     env["JAX_ENABLE_COMPILATION_CACHE"] = "true"
+    env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
     def start(out, *flags, **options):
         command = [sys.executable, "-m", "ddpkit", "train", *FLAGS, "--out", str(out), *flags]
@@ -77,20 +78,22 @@ def undisturbed(start, tmp_path_factory):
     return out
 
 
-def test_kill_9_at_any_moment_loses_nothing(start, undisturbed, tmp_path):
+@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_kill_9_at_any_moment_loses_nothing(thorough, start, undisturbed, tmp_path):
     out, chance = tmp_path / "run", random.Random(0)
     flags = ("--checkpoint-every", "7", "--resume")
 
-    process = start(out, *flags)  # before the first checkpoint
-    wait_for((out / "run.json").exists, process)
-    process.kill()
-    assert "starting afresh" in finish(process, -signal.SIGKILL)
+    if thorough:
+        process = start(out, *flags)  # before the first checkpoint
+        wait_for((out / "run.json").exists, process)
+        process.kill()
+        assert "starting afresh" in finish(process, -signal.SIGKILL)
 
-    for step in sorted(chance.sample(range(10, 60), 2)):  # anywhere
-        process = start(out, *flags)
-        wait_for(lambda step=step: len(lines(out)) > step, process)
-        time.sleep(chance.uniform(0, 0.05))
-        kill(process)
+        for step in sorted(chance.sample(range(10, 60), 2)):  # anywhere
+            process = start(out, *flags)
+            wait_for(lambda step=step: len(lines(out)) > step, process)
+            time.sleep(chance.uniform(0, 0.05))
+            kill(process)
 
     def saving():
         unfinished = (out / "checkpoints").glob("*.unfinished*")
@@ -113,6 +116,7 @@ def test_kill_9_at_any_moment_loses_nothing(start, undisturbed, tmp_path):
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["119", "120"]
 
 
+@pytest.mark.long  # CI sends these signals in test_fit_processes.py and test_runs.py
 def test_sigterm_and_ctrl_c_save_and_stop(start, undisturbed, tmp_path):
     for number in (signal.SIGTERM, signal.SIGINT):
         reached = len(lines(tmp_path))
@@ -143,7 +147,8 @@ def test_a_terminal_that_closes_loses_no_step(start, undisturbed, tmp_path):
 @pytest.mark.parametrize("races", [1, pytest.param(50, marks=pytest.mark.long)])
 def test_two_commands_that_race_for_a_folder_never_damage_it(races, start, undisturbed, tmp_path):
     began = time.monotonic()
-    finish(start(tmp_path / "alone"))
+    if races > 1:
+        finish(start(tmp_path / "alone"))
     whole_run = time.monotonic() - began
     for race in range(races):  # the second starts at any moment from the first's start to its end
         out, flags = tmp_path / str(race), ["--checkpoint-every", "40", *["--resume"] * (race % 2)]
@@ -161,7 +166,11 @@ def test_two_commands_that_race_for_a_folder_never_damage_it(races, start, undis
 
 
 @pytest.mark.parametrize(
-    ("most_bytes", "message"), [(2**20, "could not save"), (2**16, "could not write the tokens")]
+    ("most_bytes", "message"),
+    [
+        (2**20, "could not save"),
+        pytest.param(2**16, "could not write the tokens", marks=pytest.mark.long),
+    ],
 )
 def test_a_full_disk_gets_a_message_and_no_traceback(most_bytes, message, tmp_path):
     limited = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({most_bytes},) * 2)"
