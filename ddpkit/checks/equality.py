@@ -19,7 +19,7 @@ from ddpkit.checks._report import (
     rounding_ceiling,
     wrong_scale,
 )
-from ddpkit.sharding import TENSOR_AXIS, PyTree, batch_size, named_leaves
+from ddpkit.sharding import PyTree, batch_size, named_leaves, to_host
 from ddpkit.strategies import State, Strategy
 from ddpkit.strategies._core.leaves import merged
 
@@ -49,12 +49,12 @@ def check(
         one = OneDevice(strategy, start.params, start.model_state, batch)
         weights = start.roles.trained(start.params)
 
-        grads = strategy.gradients(state, placed)
+        grads = _gradients(strategy, state, placed)
         right, (means, new_state) = one.step(weights)
         allowed = _allowance(one, weights, right, tolerance)
         gradient = compared("gradient", grads, right, allowed)
         evaluation = _evaluation(one, weights, state, placed, tolerance)
-        state, metrics = strategy.step.unprobed(state, placed)
+        state, metrics = strategy.step(state, placed, probe=False)
         after = strategy.gather_state(state)
         new_weights, leeway = one.new_weights(weights, means["loss"], right, allowed, tolerance)
 
@@ -62,7 +62,7 @@ def check(
         if _agree(gradient) and (others := _without_zeros(weights)) is not None:
             whole = replace(start, params=merged(others, start.params))
             grads, right = (
-                strategy.gradients(strategy.place_state(whole), placed),
+                _gradients(strategy, strategy.place_state(whole), placed),
                 one.step(others)[0],
             )
             if not not_finite(right, right):
@@ -86,10 +86,21 @@ def check(
         cause = (
             (_rounding(one, start, batch, metrics) if rounded else None)
             or not_finite(grads, right)
+            or (
+                wrong_scale(grads, right, len(strategy.devices), tolerance)
+                if leaves[0].agrees
+                else None
+            )
             or _probed(strategy, start, placed)
             or _suspect(one, leaves, grads, right, tolerance)
         )
         return Report(leaves, tolerance, cause)
+
+
+def _gradients(strategy: Strategy, state: State, placed: Any) -> PyTree:
+    """As `strategy.gradients`, but a wrong gradient is for us to report, and no error."""
+    grads = strategy._gradients(state, placed, probe=False)
+    return state.layouts.unpad(jax.tree.map(to_host, grads))
 
 
 def _agree(leaves: tuple[Leaf, ...]) -> bool:
@@ -152,7 +163,9 @@ def _evaluation(
     if (eval_fn := one.strategy.options.eval_fn) is None:
         return ()
     want = jax.jit(lambda weights: one.metrics(eval_fn, weights)[0])(weights)
-    return _metrics("evaluation ", one.strategy._evaluate.unprobed(state, placed), want, tolerance)
+    return _metrics(
+        "evaluation ", one.strategy._evaluate(state, placed, probe=False), want, tolerance
+    )
 
 
 def _rounding(one: OneDevice, start: State, batch: Any, metrics: Any) -> str | None:
@@ -174,7 +187,7 @@ def _probed(strategy: Strategy, start: State, placed: Any) -> str | None:
     """What the first step's own test finds."""
     calls = [strategy.step, *([strategy._evaluate] if strategy.options.eval_fn else [])]
     for call in calls:
-        if cause := call.probed(strategy.place_state(start), placed)[1]:
+        if cause := call.mismatch(strategy.place_state(start), placed):
             return f"{'in eval_fn, ' * (call is not strategy.step)}{cause}."
     return None
 
@@ -190,11 +203,6 @@ def _suspect(
         return (
             "the gradients agree, so look at what follows them: an optimizer that sees a part of "
             "an array, as in clipping or a mask."
-        )
-    if strategy.mesh.shape.get(TENSOR_AXIS, 1) > 1 and leaves[0].agrees:
-        return (
-            "the forward pass agrees and the backward pass does not: is split.enter missing, on "
-            "a whole value that meets a slice of a matrix?"
         )
     if scale := wrong_scale(grads, right, len(strategy.devices), tolerance):
         return scale

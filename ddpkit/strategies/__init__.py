@@ -45,11 +45,13 @@ STRATEGIES: dict[str, type[Strategy]] = {
         make_mesh=lambda self, devices: make_mesh(devices[:1]),
     ),
     "pmap": Pmap,
-    "ddp": _one_axis("ddp", _ANY_MODEL | SUMMING | {"zero"}, lambda _, asked: along_data(asked)),
+    "ddp": _one_axis(
+        "ddp", _ANY_MODEL | SUMMING | {"zero"}, lambda _, asked: along_data(asked), _zero_stage=0
+    ),
     "auto": _one_axis("auto", _ANY_MODEL | {"zero"}, lambda mesh, o: annotated(mesh, o.zero)),
-    "zero1": _one_axis("zero1", _ANY_MODEL, lambda *_: zero1()),
-    "zero2": _one_axis("zero2", _ANY_MODEL, lambda *_: zero2()),
-    "zero3": (_fsdp := _one_axis("zero3", _ANY_MODEL, lambda *_: zero3())),
+    "zero1": _one_axis("zero1", _ANY_MODEL, lambda *_: zero1(), _zero_stage=1),
+    "zero2": _one_axis("zero2", _ANY_MODEL, lambda *_: zero2(), _zero_stage=2),
+    "zero3": (_fsdp := _one_axis("zero3", _ANY_MODEL, lambda *_: zero3(), _zero_stage=3)),
     "fsdp": _fsdp,
     "tensor": _row("tensor", _ON_A_MESH, Hybrid, own_axis=TENSOR_AXIS),
     "gpipe": _row("gpipe", _PIPELINED, Hybrid, own_axis=STAGE_AXIS, schedule="gpipe"),
@@ -102,7 +104,7 @@ def parallelize(
     | `has_state=False` | `loss_fn(params, model_state, batch)` also returns the next state. |
     | `eval_fn=None` | What `evaluate` calls in place of `loss_fn`. |
     | `trainable=None` | Booleans like the parameters, or a function of a leaf's name. |
-    | `probe=True` | Warn at the first step if it cannot equal one device's. |
+    | `probe=True` | Make the step equal one device's, or refuse it. |
     | `all_reduce="psum"` | Or `"ring"`, `"tree"`, `"doubling"`, `"halving"` or `"server"`. |
     | `bucket_bytes=None` | Send gradients in buckets of up to this size. |
     | `compress=None` | Send gradients as `"float16"` or `"bfloat16"`. |
@@ -149,5 +151,9 @@ def _made_of(techniques: Any) -> type[Strategy]:
         return checked_mesh(devices, strategy.options.mesh or alone, axes, axes[-1])
 
     return _row(
-        "+".join(axes), _ANY_MODEL | {"mesh"}, make_mesh=mesh, _techniques=lambda *_: listed
+        "+".join(axes),
+        _ANY_MODEL | {"mesh"},
+        make_mesh=mesh,
+        _techniques=lambda *_: listed,
+        _is_custom=True,
     )

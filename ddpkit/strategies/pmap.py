@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from ddpkit.errors import UsageError
 from ddpkit.options import SUMMING, LossFn
-from ddpkit.sharding import DATA_AXIS, Batch, PyTree, replicate, shard, unreplicate, unshard
+from ddpkit.sharding import DATA_AXIS, Batch, PyTree, replicate, shard, unreplicate
 from ddpkit.strategies._core.leaves import merged
 from ddpkit.strategies._core.model_state import require_synchronized
 from ddpkit.strategies._core.objective import Metrics, Result, local_result, narrowed
@@ -78,8 +78,14 @@ class Pmap(Strategy):
     def _is_placed(self, batch: Batch) -> bool:
         return all(np.shape(x)[:1] == (len(self.devices),) for x in jax.tree.leaves(batch))
 
-    def _for_probe(self, state: State, batch: Batch) -> tuple[State, Batch]:
-        return self._on_the_mesh(replace(state, opt_state=None)), unshard(batch)
+    def _global_shapes(self, state: State, batch: Batch) -> tuple[State, Batch]:
+        def one_copy(x: Any) -> Any:
+            return jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+
+        def all_rows(x: Any) -> Any:
+            return jax.ShapeDtypeStruct((x.shape[0] * x.shape[1], *x.shape[2:]), x.dtype)
+
+        return jax.tree.map(one_copy, replace(state, opt_state=None)), jax.tree.map(all_rows, batch)
 
     def _on_the_mesh(self, state: State) -> State:
         def copies(x: jax.Array) -> jax.Array:  # they lie there already, along the device axis

@@ -58,18 +58,18 @@ def test_a_scaled_gradient_is_found_even_under_adam(factor, cause, devices):
 
 
 def test_a_missing_all_reduce(devices):
-    assert "all-reduce missing" in check(devices, all_reduce=lambda grads, _: grads).cause
+    assert "all-reduce is missing" in check(devices, all_reduce=lambda grads, _: grads).cause
 
 
 def test_statistics_taken_on_each_device(devices):
-    assert "rest of its batch" in check(devices, centred(jnp.mean)).cause
+    assert "rest of its batch" in check(devices, centred(jnp.mean), probe=False).cause
 
 
 def test_one_random_key_on_every_device(devices):
     def noisy(params, batch):
         return loss_fn(params, batch) * jax.random.uniform(jax.random.key(0), batch["y"].shape)
 
-    assert "own random key" in check(devices, noisy).cause
+    assert "own random key" in check(devices, noisy, probe=False).cause
 
 
 def test_an_update_that_goes_wrong_after_a_right_gradient(devices):
@@ -141,7 +141,7 @@ def test_weights_of_zero_cannot_hide_a_missing_enter(enters, devices):
     strategy = ddpkit.parallelize(model, optax.sgd(0.1), "tensor", devices[:2])
     report = ddpkit.check(strategy, {"w": PARAMS["w"], "blocks": blocks}, BATCH)
     assert report.ok == enters
-    assert enters or "split.enter missing" in report.cause
+    assert enters or "split.enter is missing" in report.cause
 
 
 def test_a_gradient_of_zero_proves_nothing(devices):
@@ -149,8 +149,8 @@ def test_a_gradient_of_zero_proves_nothing(devices):
 
 
 def test_a_summed_loss_is_named(devices):
-    report = check(devices, lambda params, batch: loss_fn(params, batch).sum())
-    assert "loss is a sum or a count" in report.cause and "4 times too small" in report.cause
+    report = check(devices, lambda params, batch: loss_fn(params, batch).sum(), probe=False)
+    assert "loss differs, because it is a sum or a count" in report.cause
 
 
 def test_metrics_and_eval_fn_are_covered(devices):
@@ -159,9 +159,11 @@ def test_metrics_and_eval_fn_are_covered(devices):
 
     right = check(devices, with_metric(abs), has_aux=True, eval_fn=with_metric(jnp.mean))
     assert right and {"metric", "evaluation metric"} <= {leaf.kind for leaf in right.leaves}
-    assert "metric 'worst'" in check(devices, with_metric(jnp.max), has_aux=True).cause
-    report = check(devices, with_metric(abs), has_aux=True, eval_fn=with_metric(jnp.max))
-    assert report.cause.startswith("in eval_fn, the metric 'worst'")
+    assert "metric worst" in check(devices, with_metric(jnp.max), has_aux=True, probe=False).cause
+    report = check(
+        devices, with_metric(abs), has_aux=True, eval_fn=with_metric(jnp.max), probe=False
+    )
+    assert report.cause.startswith("in eval_fn, the metric worst")
 
 
 @pytest.mark.parametrize("name", ["single", "ddp"])

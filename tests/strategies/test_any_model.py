@@ -127,13 +127,14 @@ def test_trains_through_each_hand_written_all_reduce(all_reduce, devices):
     assert "collective_permute" in program
 
 
-def test_a_scalar_mean_works_where_the_batch_divides_and_is_refused_elsewhere(devices):
+def test_a_scalar_mean_on_a_padded_batch_is_exact_or_refused(devices):
     def mean_loss(params, batch):
         return loss_fn(params, batch).mean()
 
-    strategy = ddpkit.parallelize(mean_loss, optax.sgd(0.1), "ddp", devices[:5])
-    state, _ = train(strategy, make_batch(10), 2)
-    jax.tree.map(assert_close, strategy.gather(state), ten_examples_on_one_device())
+    for name, n in ("ddp", 4), ("pmap", 5):
+        strategy = ddpkit.parallelize(mean_loss, optax.sgd(0.1), name, devices[:n])
+        state, _ = train(strategy, make_batch(10), 2)
+        jax.tree.map(assert_close, strategy.gather(state), ten_examples_on_one_device())
     with pytest.raises(ddpkit.UsageError, match="one value for each example"):
         train(strategy, make_batch(11), 1)
 
@@ -187,7 +188,7 @@ def test_batch_norm_uses_the_whole_uneven_batch(name, devices):
     grads, want_stats = jax.jit(jax.grad(mean_loss, has_aux=True))(params)
     want = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
 
-    loss = plain if name == "auto" else network(True)[0]
+    loss = plain if name in ("auto", "zero2") else network(True)[0]
     in_eval_mode = functools.partial(loss, train=False)
     strategy = ddpkit.parallelize(
         loss, optax.sgd(0.1), name, devices[:4], has_state=True, eval_fn=in_eval_mode
@@ -201,10 +202,11 @@ def test_batch_norm_uses_the_whole_uneven_batch(name, devices):
     )
 
 
-@pytest.mark.parametrize("name", ["pmap", "ddp", "zero3"])
-def test_batch_norm_that_would_differ_by_device_is_refused(name, devices):
+@pytest.mark.parametrize(("name", "probe"), [("pmap", True), ("ddp", False), ("zero3", False)])
+def test_batch_norm_that_would_differ_by_device_is_refused(name, probe, devices):
     loss, params, stats = network(False)
-    strategy = ddpkit.parallelize(loss, optax.sgd(0.1), name, devices[:4], has_state=True)
+    options = {"has_state": True, "probe": probe}
+    strategy = ddpkit.parallelize(loss, optax.sgd(0.1), name, devices[:4], **options)
     with pytest.raises(ddpkit.UsageError, match="sync_batch_norm"):
         train(strategy, make_batch(8), 1, params, stats)
 

@@ -1,6 +1,5 @@
 """The context axis: what it saves and sends. test_contract.py holds it to one device."""
 
-import warnings
 from dataclasses import replace
 
 import jax
@@ -79,8 +78,7 @@ def test_packed_documents_and_a_weight_for_each_example(devices):
     batch = batch_of(SHORT, 3) | {"weight": np.float32([1, 0, 3])}
     batch["positions"] = np.array([[0, 1, 2, 0, 1, 2, 3, 4]] * 3)
     batch["key"] = jax.random.split(jax.random.key(0), 3)
-    with warnings.catch_warnings(action="error", category=ddpkit.MismatchWarning):
-        report = ddpkit.check(ring(SHORT, devices[:2]), SHORT.init(), batch)
+    report = ddpkit.check(ring(SHORT, devices[:2]), SHORT.init(), batch)
     assert report, report
 
 
@@ -92,7 +90,7 @@ def test_a_model_that_mixes_tokens_in_its_own_way_is_told(devices):
     )
     strategy = ring(model, devices[:2])
     state = strategy.place({"blocks": np.float32([0.1])})  # the step blows the loss up, too
-    with pytest.warns(ddpkit.MismatchWarning, match=r"split\.attend"):
+    with pytest.raises(ddpkit.UsageError, match=r"split\.attend"):
         strategy.step(state, strategy.place_batch(batch_of(SHORT)))
 
 

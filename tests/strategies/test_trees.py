@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -130,15 +129,13 @@ def equal_or_told(devices, tree, bare, form, size, n, optimizer, strategy, coupl
 
     batch = make(draw(size), draw(size + 1)[1:])
     try:
-        with warnings.catch_warnings(action="error", category=ddpkit.MismatchWarning):
-            chosen = ddpkit.parallelize(
-                loss_fn, OPTIMIZERS[optimizer], name, devices[:n], **options
-            )
-            got = chosen.gather(train(chosen, params, batch, 2))
-    except ddpkit.MismatchWarning:
-        assert coupled and name not in ("single", "auto")
+        chosen = ddpkit.parallelize(loss_fn, OPTIMIZERS[optimizer], name, devices[:n], **options)
+        got = chosen.gather(train(chosen, params, batch, 2))
     except UsageError as error:
-        assert optimizer == "lookahead" or "cannot be accumulated" in str(error)
+        if "would not compute what one device does" in str(error):
+            assert coupled and (name == "pmap" or "accumulate" in options)
+        else:
+            assert optimizer == "lookahead" or "cannot be accumulated" in str(error)
     else:
         rounded = any(getattr(x, "dtype", 0) == jnp.bfloat16 for x in jax.tree.leaves(params))
         want = one_device(loss_fn, OPTIMIZERS[optimizer], params, batch, 2)

@@ -298,7 +298,7 @@ def _pair(result: Any, names: str) -> Any:
 
 def _step(strategy: Strategy, params: PyTree, batch: Batch) -> tuple[float, PyTree]:
     """The loss and the gradient of one step of `_SGD`."""
-    state, metrics = strategy.step.unprobed(strategy.place(params), strategy.place_batch(batch))
+    state, metrics = strategy.step(strategy.place(params), strategy.place_batch(batch), probe=False)
     return float(metrics["loss"]), jax.tree.map(np.subtract, params, strategy.gather(state))
 
 

@@ -24,6 +24,24 @@ class _Fields:
     kind: Any = dataclasses.field(metadata={"static": True})
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class Padded(dict[str, Any]):
+    """A batch with extra rows, which remembers how many examples it had and if they had weights."""
+
+    def __init__(self, arrays: Any, size: int, weighted: bool) -> None:
+        super().__init__(arrays)
+        self.size, self.weighted = size, weighted
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        names = tuple(sorted(self))
+        arrays = [(jax.tree_util.DictKey(name), self[name]) for name in names]
+        return arrays, (names, self.size, self.weighted)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Any) -> "Padded":
+        return cls(zip(static[0], arrays, strict=True), *static[1:])
+
+
 def checked(batch: Any) -> dict[str, Any]:
     """The batch on the host, with float32 weights, or an error that says what is wrong with it."""
     if isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch):
@@ -94,7 +112,7 @@ def padded(batch: Batch, multiple: int) -> Batch:
     rows = np.arange(size + -size % multiple) % size
     filled = jax.tree.map(lambda x: x[rows], {"weight": np.ones(size, np.float32), **batch})
     filled["weight"][size:] = 0
-    return filled
+    return Padded(filled, size, "weight" in batch)
 
 
 def repeated(batch: Batch, multiple: int) -> Batch:
@@ -104,7 +122,17 @@ def repeated(batch: Batch, multiple: int) -> Batch:
     """
     size = batch_size(batch)
     rows = np.arange(math.lcm(size, multiple)) % size
-    return batch if len(rows) == size else jax.tree.map(lambda x: x[rows], batch)
+    if len(rows) == size:
+        return batch
+    return Padded(jax.tree.map(lambda x: x[rows], batch), size, "weight" in batch)
+
+
+def unpadded(batch: Batch) -> Batch:
+    """The batch as it was before `padded` or `repeated`."""
+    if not isinstance(batch, Padded):
+        return batch
+    arrays = {name: x for name, x in batch.items() if name != "weight" or batch.weighted}
+    return jax.tree.map(lambda x: x[: batch.size], arrays)
 
 
 def piece(batch: Batch, index: Any, count: int) -> Batch:

@@ -1,88 +1,67 @@
-"""A compiled call that says what is wrong: when it fails, and when it only seems to work."""
+"""A step is exact, or it refuses before its first update."""
 
-import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from ddpkit.errors import MismatchWarning, UsageError
+from ddpkit.errors import UsageError
 from ddpkit.options import LossFn
-from ddpkit.sharding import Batch, batch_size
-from ddpkit.strategies._core.mistakes import explain_failure, require_unspent
-from ddpkit.strategies._core.pacing import Paced
+from ddpkit.sharding import Batch
+from ddpkit.strategies._core import batches
 from ddpkit.strategies._core.probe import Probe
 from ddpkit.strategies._core.state import State
-
-_WAY_OUT = (
-    'The strategy "auto" is exact for any loss if accumulate is 1, and with zero=3 it still saves '
-    "memory. probe=False switches this test off."
-)
-_SURELY_FITS = 2**26  # bytes of scratch, below which the step's own are not looked up
+from ddpkit.strategies._core.step import Step
 
 
-class Guarded:
-    """`call(state, batch)`. With a `loss_fn`, the first call also probes that."""
+@dataclass
+class Guard:
+    """Chooses the step that is exact for a loss, and refuses a loss for which there is none."""
 
-    def __init__(self, strategy: Any, call: Paced, loss_fn: LossFn | None = None) -> None:
-        self.lower = call.lower
-        self._strategy, self._call, self._loss_fn = strategy, call, loss_fn
-        self._to_probe = loss_fn is not None and strategy.options.probe
+    step: Step
+    partitioned: Step | None  # the same sharding, left to the compiler, where that is possible
+    is_hand_written: bool  # whether the user's code shards the model or reduces its gradients
+    note: Callable[[str], None]
+    has_fractional_weights: bool = False  # whether a batch had weights other than 0 and 1
+    _passed: set[Any] = field(default_factory=set)
 
-    def __call__(self, state: State, batch: Batch) -> Any:
-        require_unspent(state)
-        if not self._to_probe or _is_traced((state, batch)):
-            return self.unprobed(state, batch)
-        told = self._strategy._told_of  # `step` and `evaluate` may have the same function
-        if id(self._loss_fn) in told:
-            self._to_probe = False
-            return self.unprobed(state, batch)
-        output, cause = self.probed(state, batch)
-        self._to_probe = False
-        if cause:
-            told.add(id(self._loss_fn))
-            message = f"this step does not compute what one device would: {cause}. {_WAY_OUT}"
-            warnings.warn(message, MismatchWarning, stacklevel=2)
-        return output
+    def choose(self, loss_fn: LossFn, state: State, batch: Batch) -> tuple[Step, Batch]:
+        """Called while a step is traced, so it costs nothing later."""
+        if not (self.partitioned and self._probe(loss_fn, state, batch).needs_whole_batch):
+            return self.step, dict(batch)
+        self.note(
+            "The loss may couple the examples of a batch, so the compiler partitions it, as under "
+            'the strategy "auto".'
+        )
+        return self.partitioned, batches.unpadded(batch)
 
-    def unprobed(self, state: State, batch: Batch) -> Any:
-        try:
-            return self._call(state, batch)
-        except UsageError:
-            raise
-        except Exception:
-            explain_failure(self._strategy, state, batch)
-            raise
+    def require_exact(self, loss_fn: LossFn, state: State, batch: Batch) -> None:
+        """Probe each loss once for each shape of its inputs."""
+        shapes = tuple(x.shape for x in jax.tree.leaves(batch)), jax.tree.structure(batch)
+        key = id(loss_fn), state.layouts, shapes, self.has_fractional_weights
+        if key not in self._passed:
+            if cause := self.mismatch(loss_fn, state, batch):
+                raise UsageError(
+                    f"this step would not compute what one device does: {cause}. "
+                    "probe=False runs it unchecked"
+                )
+            self._passed.add(key)
 
-    def probed(self, state: State, batch: Batch) -> tuple[Any, str | None]:
-        """The call's output, and why it differs from one device's, if it does."""
-        strategy = self._strategy
-        try:
-            probe, failure = self._look_before(state, batch), None
-        except Exception as error:  # a test must not stop a step that works
-            probe, failure = None, error
-        output = self.unprobed(state, batch)
-        if failure:
-            cause = str(failure).strip().partition("\n")[0][:200]
-            strategy.note(f"The first step was not held against one device's: {cause}")
-        if probe is None:
-            return output, None
-        state, metrics = output if isinstance(output, tuple) else (state, output)
-        return output, probe.mismatch(strategy._for_probe(state, {})[0], metrics)
-
-    def _look_before(self, state: State, batch: Batch) -> Probe | None:
-        strategy = self._strategy
-        held, rows = strategy._for_probe(state, batch)
-        examples = strategy._examples.get(batch_size(rows), batch_size(rows))
-        probe = Probe(strategy._step, self._loss_fn, rows, examples)
-        if not probe.needed:
+    def mismatch(self, loss_fn: LossFn, state: State, batch: Batch) -> str | None:
+        """Why the step differs from one device's, with the remedy, or None if it does not."""
+        probe, model = self._probe(loss_fn, state, batch), (id(loss_fn), state.layouts)
+        if self.has_fractional_weights and "weight" in probe.batch and probe.reads_weight():
+            return (
+                'loss_fn reads batch["weight"], which is also applied to its losses. If it is a '
+                "feature, rename it. If it weights the examples, leave that to the strategy"
+            )
+        is_new_model = self.is_hand_written and model not in self._passed
+        if not (is_new_model or probe.suspicions) or (self.partitioned and probe.needs_whole_batch):
             return None
-        if (scratch := probe.compile(held)) > _SURELY_FITS:
-            step = strategy.step.lower(state, batch).compile().memory_analysis()
-            if scratch > step.temp_size_in_bytes:
-                raise MemoryError("that would take more memory than the step itself.")
-        probe.look_before(held)
-        return probe
+        if not (cause := probe.mismatch(train=loss_fn is self.step.loss_fn)):
+            self._passed.add(model)
+        return cause
 
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+    def _probe(self, loss_fn: LossFn, state: State, batch: Batch) -> Probe:
+        return Probe(self.step, loss_fn, state, jax.eval_shape(batches.unpadded, batch))

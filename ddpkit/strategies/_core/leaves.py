@@ -89,12 +89,14 @@ def is_inexact(x: Any) -> bool:
 def _wanted(params: PyTree, trainable: Any) -> Callable[[str], bool]:
     names = list(named_leaves(params))
     # An Equinox model of booleans is callable too, but it is no single leaf.
-    if trainable is None or (callable(trainable) and jax.tree.leaves(trainable) == [trainable]):
-        return trainable or (lambda name: True)
-    marks = named_leaves(trainable)
+    if callable(trainable) and jax.tree.leaves(trainable) == [trainable]:
+        marks = {name: trainable(name) for name in names}
+    else:
+        marks = named_leaves(True if trainable is None else trainable)
 
     def mark_of(name: str) -> str | None:  # one boolean may stand for a whole branch
-        return next((m for m in marks if m in ("", name) or name.startswith(f"{m}/")), None)
+        branches = [name[:end] for end in range(len(name)) if name[end] == "/"]
+        return next((mark for mark in (name, *branches, "") if mark in marks), None)
 
     used = {mark_of(name) for name in names}
     unknown = [mark for mark in marks if mark not in used]
@@ -106,7 +108,7 @@ def _wanted(params: PyTree, trainable: Any) -> Callable[[str], bool]:
             problem = f"names {unknown[0]!r}, which is no parameter{nearest(unknown[0], names)}"
         raise UsageError(
             f"trainable {problem}: give a pytree of booleans like the parameters, or a function "
-            "of a leaf's name"
+            "from a leaf's name to True or False"
         )
     return lambda name: marks[mark_of(name) or ""]
 

@@ -26,7 +26,8 @@ def sync_batch_norm(model: Model) -> Model:
 
 def as_one_device(fn: Callable[[], Any]) -> Any:
     """Call `fn` with a data axis of length one, so that a model may name that axis."""
-    return jax.vmap(fn, in_axes=None, out_axes=None, axis_size=1, axis_name=DATA_AXIS)()
+    outputs = jax.vmap(fn, in_axes=None, axis_size=1, axis_name=DATA_AXIS)()
+    return jax.tree.map(lambda x: x[0], outputs)
 
 
 def require_synchronized(loss_fn: LossFn, options: Options, state: State, batch: Batch) -> None:

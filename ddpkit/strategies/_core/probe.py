@@ -1,247 +1,173 @@
-"""At the first step, find out whether it can equal one device's, and if not, why.
+"""Find out, from shapes alone, whether a step computes what one device does, and if not, why.
 
-A step is exact for a loss that is a mean over independent examples. So the loss is compiled once
-more, forward only and as one device would run it, and given the same examples in other company.
+A loss that provably treats each example on its own needs no more. Any other loss, and any model
+that is sharded by hand, is run on synthetic inputs: once in parallel, and once as on one device.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
-from ddpkit.errors import divisors
-from ddpkit.models.layered import LayeredModel, layer_count
-from ddpkit.sharding import Batch, PyTree, batch_size, put, to_host
-from ddpkit.strategies._core.leaves import is_inexact, merged
-from ddpkit.strategies._core.model_state import as_one_device
-from ddpkit.strategies._core.objective import Metrics, Work
+from ddpkit.models.layered import LayeredModel
+from ddpkit.sharding import (
+    CONTEXT_AXIS,
+    STAGE_AXIS,
+    TENSOR_AXIS,
+    Batch,
+    PyTree,
+    batch_size,
+    named_leaves,
+)
+from ddpkit.strategies._core.comparison import Trial, differences
+from ddpkit.strategies._core.independence import PRIME, equations, suspicions
+from ddpkit.strategies._core.objective import Work
 from ddpkit.strategies._core.state import State
 from ddpkit.strategies._core.step import Step
+from ddpkit.strategies.ddp import data_parallel
+from ddpkit.strategies.technique import Technique
 
-# The program runs a few times only, so it is not worth tuning.
-_QUICK_COMPILATION: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_backend_optimization_level": 0},
-    "gpu": {"xla_gpu_autotune_level": 0},
+_LARGE = 2**26  # elements of weights and activations, above which a smaller copy is compared
+
+_CAUSES = {
+    "random": "it draws random numbers for the whole batch from one key, as stock dropout does: "
+    "give each example its own random key in the batch",
+    "state": "the model state counts or sums examples, and a batch that the devices do not divide "
+    "is repeated: use a batch size that they divide",
+    "collective": "it gathers other devices' examples, so it also sees the padding, and only one "
+    "microbatch at a time: use one microbatch, and a batch size that the devices divide",
+    "coupling": "an example's result depends on the rest of its batch or on its place in it, as "
+    "with a mean over a mask, a maximum, batch statistics, or a contrastive or load-balancing "
+    'loss: return one value for each example, with any mask as batch["weight"]',
+    "size": "it is a sum or a count, or uses the batch size: return one value for each example, "
+    "which is then averaged",
+    "all-reduce": "the all-reduce is missing, incomplete or scaled: it must give every device the "
+    "sum, and a technique must reduce the gradient of every parameter that it replicates",
+    "forward": "a sharded model needs each sharded matrix in split_axes, and split.leave after "
+    "each partial sum. Along a context axis, tokens may meet only in split.attend",
+    "backward": "the forward pass agrees, so split.enter is missing where a replicated value meets "
+    "a shard of a matrix, or is applied twice",
 }
-_MOST_GROUPS = 8
-
-_SHARED = (
-    "an example's {what} depends on the rest of its batch, or on its place in it, and each device "
-    "or piece sees only a part. That is so for a contrastive loss, for statistics of the batch, "
-    "and for dropout with one key: take statistics over all devices (ddpkit.sync_batch_norm), and "
-    "give each example its own random key"
-)
-_NO_MEAN = (
-    "the {what} is one number that is no plain mean over independent examples, such as a mean over "
-    "a mask, a maximum, a contrastive loss or dropout with one key, so the mean of its parts "
-    'differs from it: return one value for each example, with any mask as batch["weight"]'
-)
-_SUM = (
-    "the {what} is a sum or a count, or depends on the size of the batch, so the mean of its parts "
-    "is {factor:.3g} times too {way}: return one value for each example, which is then averaged"
-)
-_SPLIT = (
-    "the loss is {got:.4g}, and {want:.4g} on one device. A model that is split needs each cut in "
-    "split_axes, and split.leave after each partial sum; along a context axis, its tokens may meet "
-    "only in split.attend. ddpkit.check tests its gradient too"
-)
-_OTHER = (
-    "the loss is {got:.4g}, and {want:.4g} on one device. A loss that sees other devices' examples "
-    "also sees the padding, and only one piece at a time: use a batch that the devices divide"
-)
-_READS_WEIGHT = (
-    'loss_fn reads batch["weight"], which is also applied to its losses. If it is a feature, give '
-    "it another name; if it is the examples' weight, leave it to the strategy"
-)
-_DRIFTED = (
-    "the devices' copies of the weights differ after it, so each used a gradient of its own: is "
-    "the all-reduce missing or incomplete? It must give every device the sum"
-)
 
 
 class Probe:
-    """Made before a step, which may use up its state; `mismatch` is asked after it."""
+    """`state` and `batch` may be shapes, and `batch` has no padding."""
 
-    def __init__(self, step: Step, loss_fn: Any, batch: Batch, examples: int) -> None:
-        """`batch` is on the host, and padded after its first `examples` rows."""
-        self.step, self.loss_fn, self.batch = step, loss_fn, batch
-        size, axes = batch_size(batch), [t.axis for t in step.techniques if t.batch_axis == 0]
-        self.rows_along, along = P(tuple(axes)), math.prod(step.mesh.shape[a] for a in axes)
-        self.row_devices, devices = along, 1 if step.by_compiler else along
-        pieces = step.options.accumulate * math.prod(t.microbatches for t in step.techniques)
-        # A forward pass over two pieces needs less memory than a step over one.
-        together = divisors(pieces)[:2][-1] if devices == 1 or pieces % 2 == 0 else 1
-        rows = np.arange(size).reshape(devices, -1, pieces // together, together)
-        self.chunks = [rows[:, :, i].ravel() for i in range(pieces // together)]
-        self.parts = rows[:, :, 0].transpose(0, 2, 1).reshape(devices * together, -1)
-        if len(self.chunks) == 1:
-            self.chunks = [np.arange(examples)]  # one device would see no padding
-            self.parts = np.minimum(self.parts, examples - 1)
-        weight = np.asarray(batch.get("weight", 1))
-        self.weighted = bool(((weight != 0) & (weight != 1)).any())  # a mask may be applied twice
-        self.splits_model = not step.by_compiler and along < step.mesh.size
-        self.needed = len(self.parts) > 1 or self.weighted or self.splits_model
-
-    def compile(self, state: State) -> int:
-        """Get ready, and return the scratch memory that a device will need."""
-        arguments = self._arguments(state, self._rows(self.chunks[0]), nudge=0)
-        options = _QUICK_COMPILATION.get(self.step.mesh.devices.flat[0].platform)
-        try:
-            lowered, self.synchronized = jax.jit(self._outputs).lower(*arguments), False
-        except NameError:  # it names the data axis, so it knows of the other devices
-            named = jax.jit(lambda *args: as_one_device(lambda: self._outputs(*args)))
-            lowered, self.synchronized = named.lower(*arguments), True
-        self.program = lowered.compile(options)
-        # How far apart two results may be that only round differently, in one program or in two.
-        sixteen_bits = "f16>" in lowered.as_text()
-        self.within = 5e-3 if sixteen_bits else 1e-4
-        self.between = (
-            5e-2 if sixteen_bits or self.step.mesh.devices.flat[0].platform != "cpu" else 2e-3
+    def __init__(self, step: Step, loss_fn: Any, state: State, batch: Batch) -> None:
+        params = jax.tree.map(
+            lambda x, layout: jax.ShapeDtypeStruct(layout.shape, x.dtype),
+            state.params,
+            state.layouts.like(state.params),
         )
-        return getattr(self.program.memory_analysis(), "temp_size_in_bytes", 0)
+        self.step, self.loss_fn, self.batch = step, loss_fn, batch
+        self.state = replace(state, params=params, opt_state=None, loss_scale=None, step=None)
+        self.size, self.parts = batch_size(batch), step.batch_shards * step.microbatches
+        self.is_padded = self.size % self.parts > 0
 
-    def look_before(self, state: State) -> None:
-        """Find the metrics that one device would report."""
-        runs = [self._run(state, self._rows(rows), nudge=0) for rows in self.chunks]
-        sums = [each[1] for each in runs]
-        self.sizes = {name: _size(values) for name, values in runs[0][0].items()}
-        total = np.sum(self.batch.get("weight", np.ones(sum(map(len, self.chunks)))))
-        self.want = {name: sum(each[name] for each in sums) / (total or 1) for name in sums[0]}
+    def trace(self, size: int, devices: int = 1) -> tuple[Any, Any]:
+        """The jaxpr of the loss on `size` examples, and the shapes of its metrics and state."""
 
-    def mismatch(self, state: State, metrics: Metrics) -> str | None:
-        """Why the step that reported `metrics` does not compute what one device would, or None."""
-        cause = next(self._causes(state, metrics), None)
-        # Copies that differ would also make the examples seem to depend on their place.
-        suspect = not self.splits_model if cause else callable(self.step.options.all_reduce)
-        return _DRIFTED if suspect and _copies_differ(state.params) else cause
+        def outputs(batch: Batch, state: State) -> Any:
+            work = Work.of(self.loss_fn, self.step.options, state, batch, total=1)
+            model_state = [state.model_state] * self.step.options.has_state
+            return work.named(work.loss_fn(state.params, *model_state, batch))
 
-    def _causes(self, state: State, metrics: Metrics) -> Iterator[str]:
-        rows, parts = self.chunks[0], self.parts
+        axes = [(name, devices) for name in self.step.mesh.axis_names]
+        make_jaxpr = jax.make_jaxpr(outputs, axis_env=axes, return_shape=True)
+        return make_jaxpr(_resized(self.batch, size), self.state)
 
-        def values(rows: np.ndarray, **changes: Any) -> Metrics:
-            return self._run(state, {**self._rows(rows), **changes}, nudge=1)[0]
+    @functools.cached_property
+    def local_trace(self) -> Any:
+        return self.trace(-(-self.size // self.parts), self.step.batch_shards)[0]
 
-        def repeated(part: np.ndarray) -> np.ndarray:
-            return np.resize(part, len(rows))
+    @functools.cached_property
+    def suspicions(self) -> set[str]:
+        """Why splitting the batch might change the result. Empty if it provably cannot."""
+        if self.parts == 1:
+            return set()
+        size = max(-(-self.size // self.parts), 2)  # JAX treats an axis of length 1 differently
+        try:
+            (traced, (metrics, model_state)), local = self.trace(PRIME), self.trace(size, 2)[0]
+            found = set(suspicions(traced, local, size, len(metrics)))
+        except Exception:  # it works for some batch sizes only; the step reports a real mistake
+            return {"coupling"}
+        shapes = [(PRIME,)] if self.is_padded or "weight" in self.batch else [(PRIME,), ()]
+        can_average = all(x.shape[:1] in shapes for x in jax.tree.leaves(metrics))
+        keeps_examples = any(PRIME in x.shape for x in jax.tree.leaves(model_state))
+        return found if can_average and not keeps_examples else found | {"coupling"}
 
-        whole = values(rows)
-        if self.weighted:
-            heavier = values(rows, weight=2 * self.batch["weight"][rows] + 1)
-            if _differs(heavier["loss"], whole["loss"], self.within):
-                yield _READS_WEIGHT
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether the loss may couple examples, and can be given all of them at once."""
+        try:
+            return bool(self.suspicions and self.trace(self.size))
+        except (TypeError, ValueError):  # it names the size of a device's shard
+            return False
 
-        apart = len(parts) > 1 and not self.synchronized
-        alone = values(repeated(parts[0])) if len(parts) > 1 else whole
-        for name, want in self.want.items():
-            what, got = name if name == "loss" else f"metric {name!r}", to_host(metrics[name])
-            scale = max(_size(want), _size(whole[name]), _size(alone[name]))
-            if apart and whole[name].ndim:
-                among_others = whole[name][np.searchsorted(rows, repeated(parts[0]))]
-                if _differs(alone[name], among_others, self.within):
-                    yield _SHARED.format(what=what)
-            elif apart:
-                turned = values(np.roll(rows, len(rows) // len(parts)))[name]
-                # In 16 bits rounding can explain a small difference. So ask this one program.
-                if _differs(turned, whole[name], self.within, scale) or (
-                    _differs(got, want, 1e-4, scale) and self._is_no_mean(name, values, scale)
-                ):
-                    yield _NO_MEAN.format(what=what)
-            if whole[name].ndim:  # as it was before the step, which may have blown it up
-                scale = self.sizes[name]
-            if _differs(got, want, self.between, scale):
-                factor, count = float(want / (got or np.nan)), len(parts)
-                if count > 1 and abs(max(factor, 1 / (factor or np.nan)) / count - 1) < 0.05:
-                    way = "small" if factor > 1 else "large"
-                    yield _SUM.format(what=what, factor=count, way=way)
-                elif name == "loss":  # a metric such as accuracy may jump with rounding
-                    yield (_SPLIT if self.splits_model else _OTHER).format(got=got, want=want)
+    def reads_weight(self) -> bool:
+        """Whether the loss uses `batch["weight"]` as more than a mask to compare with."""
+        jaxpr = self.local_trace.jaxpr
+        weight = jaxpr.invars[list(named_leaves(self.batch)).index("weight")]
+        uses = {each.primitive.name for each in jaxpr.eqns if weight in each.invars}
+        return bool(uses - {"eq", "ne", "lt", "le", "gt", "ge"})
 
-    def _is_no_mean(self, name: str, values: Callable[..., Metrics], scale: float) -> bool:
-        """A whole's mean is the mean of its parts', and repeating a part does not change it."""
-        count = len(self.parts)
-        groups = max([n for n in divisors(count) if 1 < n <= _MOST_GROUPS], default=count)
-        means = [values(np.tile(rows, groups))[name] for rows in self.parts.reshape(groups, -1)]
-        return _differs(np.mean(means), values(self.chunks[0])[name], self.within, scale)
+    def mismatch(self, train: bool) -> str | None:
+        """What differs from one device on synthetic inputs, with its cause and remedy, or None."""
+        with jax.core.eval_context(), jax.default_matmul_precision("highest"):  # also under jit
+            # Microbatches stand in for the pipeline, and compression is left out.
+            techniques = [each for each in self.step.techniques if each.axis != STAGE_AXIS]
+            if self.step.options.compress:
+                techniques[0] = data_parallel()
+            if not (wrong := differences(self._copy(techniques), train)):
+                return None
+            only_data = [data_parallel()] if not self.step.by_compiler else techniques
+            if self.suspicions and (coupled := differences(self._copy(only_data), train)):
+                wrong, causes = coupled, self.suspicions.copy()
+                if all(name.startswith("model state") for name in wrong) and self.is_padded:
+                    causes.add("state")
+                if not self.is_padded and self.step.microbatches == 1:
+                    causes = causes - {"collective"} or {"coupling"}
+            elif {TENSOR_AXIS, CONTEXT_AXIS} & {each.axis for each in techniques}:
+                causes = {"forward" if "loss" in wrong else "backward"}
+            else:
+                causes = {"all-reduce"}
+        cause = next(text for name, text in _CAUSES.items() if name in causes)
+        if causes & self.suspicions:
+            cause += '. Without accumulate, the strategies "auto", "ddp" and "zero3" take any loss'
+        return f"the {wrong[0]} differs, because {cause}"
 
-    def _rows(self, rows: np.ndarray) -> Batch:
-        return jax.tree.map(lambda x: x[rows], self.batch)
-
-    def _arguments(self, state: State, batch: Batch, nudge: float) -> tuple[Any, ...]:
-        divides = batch_size(batch) % self.row_devices == 0
-        sharding = NamedSharding(self.step.mesh, self.rows_along if divides else P())
-        placed = jax.tree.map(lambda x: put(x, sharding), batch)
-        return replace(state, opt_state=None), placed, np.float32(nudge)
-
-    def _run(self, state: State, batch: Batch, nudge: float) -> tuple[Metrics, Metrics]:
-        outputs = self.program(*self._arguments(state, batch, nudge))
-        return jax.tree.map(lambda x: np.asarray(to_host(x), np.float64), outputs)
-
-    def _outputs(self, state: State, batch: Batch, nudge: Any) -> tuple[Metrics, Metrics]:
-        """The values that `loss_fn` returns, and their weighted sums."""
-        mesh, options = self.step.mesh, replace(self.step.options, remat=False)
-        batch = lax.with_sharding_constraint(batch, NamedSharding(mesh, self.rows_along))
-        work = Work.of(self.loss_fn, options, state, batch, total=1)
-        model, params = work.loss_fn, state.layouts.unpad(state.params, mesh)
-        params = _nudged(params, state, nudge)
+    def _copy(self, techniques: Sequence[Technique]) -> Trial:
+        """The step under these techniques. If it is large, with fewer layers, rows and tokens."""
+        step, model, params, batch = self.step, self.loss_fn, self.state.params, self.batch
+        accumulate = step.microbatches // math.prod(each.microbatches for each in techniques)
+        outputs = [x.aval for each in equations(self.local_trace) for x in each.outvars]
+        is_large = sum(x.size for x in outputs + jax.tree.leaves(params)) > _LARGE
+        if is_large and accumulate > 1:  # two halves of a microbatch need the memory of one
+            rows = max(self.size // self.parts // 2, 1) * 2 * self.parts // accumulate
+            batch, accumulate = _resized(batch, rows - self.is_padded), 2
+        if is_large and CONTEXT_AXIS in step.mesh.shape and "inputs" in batch:
+            length = batch["inputs"].shape[1]
+            batch = _resized(batch, min(length, 8 * step.mesh.shape[CONTEXT_AXIS]), 1, length)
         if isinstance(model, LayeredModel):
-            model, params = _layer_by_layer(model, params, work.layouts)
-        output = model(params, *([state.model_state] if options.has_state else []), batch)
-        return work.named(output)[0], work.shares(output, batch)[0]
+            model = replace(model, unroll=False, remat=is_large)
+            if is_large:
+                params = {**params, "blocks": _resized(params["blocks"], 2)}
+        options = replace(
+            step.options, accumulate=accumulate, remat=is_large and step.options.remat
+        )
+        step = Step(model, step.optimizer, options, step.mesh, techniques, half=None)
+        tests = self.local_trace if self.suspicions else None
+        return Trial(step, replace(self.state, params=params), batch, tests, is_large)
 
 
-def _nudged(params: PyTree, state: State, nudge: Any) -> PyTree:
-    """Slightly other weights, since one that starts at zero hides all that comes before it."""
+def _resized(tree: PyTree, length: int, axis: int = 0, old: int | None = None) -> PyTree:
+    """Shapes whose `axis` has this length: all of them, or those in which it was `old`."""
 
-    def moved(x: Any) -> Any:
-        places = [lax.broadcasted_iota(np.float32, x.shape, axis) for axis in range(x.ndim)]
-        noise = jnp.sin(1.0 + sum((2.4 + axis) * place for axis, place in enumerate(places)))
-        return (x + 0.02 * nudge * noise * jnp.where(x == 0, 1, x)).astype(x.dtype)
+    def resize(x: Any) -> jax.ShapeDtypeStruct:
+        shape = [length if i == axis and old in (None, n) else n for i, n in enumerate(x.shape)]
+        return jax.ShapeDtypeStruct(tuple(shape), x.dtype)
 
-    trained = jax.tree.map(lambda x: moved(x) if is_inexact(x) else x, state.roles.trained(params))
-    return merged(trained, params)
-
-
-def _layer_by_layer(model: LayeredModel, params: PyTree, layouts: PyTree) -> tuple[Any, PyTree]:
-    """The model as a loop that fetches one layer at a time, so that no device gathers the stack."""
-    stacks, layers = params["blocks"], jnp.arange(layer_count(params["blocks"]))
-
-    def row(layout: Any, stack: Any, layer: Any) -> Any:
-        if not (is_inexact(stack) and any(cut.axis == 0 for cut in layout.cuts)):
-            return stack[layer]
-        wanted = (layers == layer).reshape(-1, *[1] * (stack.ndim - 1))
-        return jnp.where(wanted, stack, 0).sum(0, stack.dtype)  # the stages add up one layer
-
-    def block(layer: Any, *args: Any) -> PyTree:
-        weights = jax.tree.map(lambda at, stack: row(at, stack, layer), layouts["blocks"], stacks)
-        return model.block(weights, *args)
-
-    return replace(model.with_block(block), remat=False), {**params, "blocks": layers}
-
-
-def _copies_differ(params: PyTree) -> bool:
-    apart = size = 0.0
-    for x in jax.tree.leaves(params):
-        if is_inexact(x) and x.is_fully_replicated and x.size:
-            first, last = (np.asarray(x.addressable_shards[i].data, np.complex64) for i in (0, -1))
-            apart, size = apart + np.abs(first - last).sum(), size + np.abs(first).sum()
-    return bool(apart > 1e-4 * size)
-
-
-def _size(values: Any) -> float:
-    values = np.asarray(values)
-    finite = np.abs(values[np.isfinite(values)])
-    return float(finite.mean()) if finite.size else 0.0
-
-
-def _differs(a: Any, b: Any, tolerance: float, scale: float = 0.0) -> bool:
-    """Whether they differ on average. What is not finite says nothing either way."""
-    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-    with np.errstate(invalid="ignore"):
-        return _size(np.asarray(a - b)) > tolerance * max(_size(a), _size(b), scale)
+    return jax.tree.map(resize, tree)

@@ -54,13 +54,16 @@ def _batch(strategy: Strategy, batch: Batch) -> Batch:
     given = batches.checked(jax.tree.map(_stand_in, batch))
     # Examples with nothing in them show how far the batch is padded, and whether it gets weights.
     divided = strategy._divisible({"": np.empty((batch_size(given), 0))})
+    weighted = "weight" in given
     if "weight" in divided:
-        given.setdefault("weight", divided["weight"])
+        given = {"weight": divided["weight"], **given}
+    if isinstance(divided, batches.Padded):
+        given = batches.Padded(given, divided.size, weighted)
     size = batch_size(divided)
     return jax.tree.map(
         lambda x, spec: _on(strategy, x, spec, (size, *x.shape[1:])),
         _shape(given),
-        strategy._batch_specs(given, size),
+        strategy._step.placed_batch_specs(given, size),
     )
 
 

@@ -15,8 +15,9 @@ from jax.sharding import PartitionSpec as P
 
 from ddpkit.models.layered import is_stacked
 from ddpkit.options import LossFn, Options
-from ddpkit.sharding import Batch, PyTree, leaf_name
-from ddpkit.strategies._core.layout import Layout
+from ddpkit.sharding import Batch, PyTree, batch_size, leaf_name, named_leaves, put
+from ddpkit.strategies._core import batches
+from ddpkit.strategies._core.layout import Layout, Layouts
 from ddpkit.strategies._core.leaves import merged
 from ddpkit.strategies._core.model_state import as_one_device, require_synchronized
 from ddpkit.strategies._core.objective import (
@@ -62,9 +63,7 @@ class Step:
         if self.options.has_state and train and self.mesh.size > 1 and not self.by_compiler:
             require_synchronized(loss_fn, self.options, state, batch)
 
-        if (
-            self.by_compiler
-        ):  # it can split rows that the devices do not divide, and needs no padding
+        if self.by_compiler:  # it can shard rows that the devices do not divide
             batch = lax.with_sharding_constraint(
                 batch, NamedSharding(self.mesh, P(self.batch_axes))
             )
@@ -84,8 +83,8 @@ class Step:
     def on_device(self, loss_fn: LossFn, state: State, batch: Batch, train: bool) -> Result:
         """What one device runs: it ends with its part of the summed gradient."""
         work = Work.of(loss_fn, self.options, state, batch, total_weight(batch, self.batch_axes))
-        pieces = self.options.accumulate * math.prod(t.microbatches for t in self.techniques)
-        work = replace(work, train=train, alone=pieces * lax.psum(1, self.batch_axes) == 1)
+        alone = self.microbatches * lax.psum(1, self.batch_axes) == 1
+        work = replace(work, train=train, alone=alone)
         own = [each.passes for each in self.techniques if each.passes is not forward_and_backward]
         passes = own[0] if own else forward_and_backward
         for technique in reversed(self.techniques):
@@ -157,6 +156,29 @@ class Step:
                 layout = layout.with_cut(cut, name)
         return layout
 
+    def layouts(self, whole: State, note: Callable[[str], None] = lambda remark: None) -> Layouts:
+        """The layout of every parameter."""
+        shapes = {name: x.shape for name, x in named_leaves(whole.params).items()}
+        frozen = whole.roles.frozen
+        return Layouts(
+            tuple((name, self.layout(name, x, note, name in frozen)) for name, x in shapes.items())
+        )
+
+    def padded(self, batch: Batch) -> Batch:
+        """A host batch, filled up until the devices and the microbatches divide it."""
+        fill = batches.repeated if self.options.has_state else batches.padded
+        return fill(batch, self.batch_shards * self.microbatches)
+
+    def put_batch(self, batch: Batch) -> Batch:
+        """A `padded` batch on the devices."""
+        specs = self.placed_batch_specs(batch, batch_size(batch))
+        return jax.tree.map(lambda x, spec: put(x, NamedSharding(self.mesh, spec)), batch, specs)
+
+    def placed_batch_specs(self, batch: Batch, size: int) -> PyTree:
+        if self.by_compiler and size % self.mesh.size:
+            return jax.tree.map(lambda _: P(), batch)  # only the compiler can shard it unevenly
+        return self.batch_specs(batch)
+
     def weight_specs(self, state: State) -> PyTree:
         """How the weights lie between steps: cut, except along an axis that shares them."""
         shared = [technique.axis for technique in self.techniques if technique.share]
@@ -178,6 +200,17 @@ class Step:
     def batch_axes(self) -> tuple[str, ...]:
         """The mesh axes along which devices hold different parts of the batch."""
         return tuple(each.axis for each in self.techniques if each.batch_axis is not None)
+
+    @property
+    def batch_shards(self) -> int:
+        """How many devices see different examples. Under the compiler the loss sees them all."""
+        axes = [each.axis for each in self.techniques if each.batch_axis == 0]
+        return 1 if self.by_compiler else math.prod(self.mesh.shape[axis] for axis in axes)
+
+    @property
+    def microbatches(self) -> int:
+        """How many microbatches a device takes in a step, by accumulation and in a pipeline."""
+        return self.options.accumulate * math.prod(each.microbatches for each in self.techniques)
 
     @property
     def by_compiler(self) -> bool:

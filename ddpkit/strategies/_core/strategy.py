@@ -12,12 +12,12 @@ import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from ddpkit.devices import Device, has_bfloat16
 from ddpkit.errors import UsageError
 from ddpkit.options import COMMON, STATEFUL, LossFn, Options
 from ddpkit.sharding import (
+    CONTEXT_AXIS,
     TENSOR_AXIS,
     Batch,
     PyTree,
@@ -28,7 +28,7 @@ from ddpkit.sharding import (
     to_host,
 )
 from ddpkit.strategies._core import batches, mistakes, precision, predicting, shards
-from ddpkit.strategies._core.guard import Guarded
+from ddpkit.strategies._core.guard import Guard
 from ddpkit.strategies._core.layout import Layouts
 from ddpkit.strategies._core.leaves import sorted_out, unboxed
 from ddpkit.strategies._core.objective import Metrics, loss_factor
@@ -36,6 +36,7 @@ from ddpkit.strategies._core.pacing import Paced
 from ddpkit.strategies._core.scheduling import jitted
 from ddpkit.strategies._core.state import State
 from ddpkit.strategies._core.step import Step
+from ddpkit.strategies.auto import annotated
 from ddpkit.strategies.ddp import chosen_all_reduce, data_parallel
 from ddpkit.strategies.technique import Technique
 
@@ -51,6 +52,8 @@ class Strategy:
     name: ClassVar[str]
     supports: ClassVar[frozenset[str]] = COMMON | STATEFUL
     microbatches = 1
+    _zero_stage: ClassVar[int | None] = None  # 0 for ddp, and None if `auto` cannot stand in
+    _is_custom: ClassVar[bool] = False  # whether the user chose the techniques
     _step_type: ClassVar[type[Step]] = Step
 
     def __init__(
@@ -73,13 +76,12 @@ class Strategy:
             self.note(f"Weights and gradients are {self.half}{reason}; master weights are float32.")
 
         self._step = self._make_step()
-        self._examples: dict[int, int] = {}  # a placed batch's rows, and how many were no padding
-        self._told_of: set[int] = set()
-        self.step = Guarded(self, self._compile(self._step.__call__, self.options.donate), loss_fn)
+        self._guard, self._has_placed_a_batch = self._make_guard(), False
+        self.step = Guarded(self, self._compile(self._train_step, self.options.donate), loss_fn)
         self._evaluate = Guarded(
             self, self._compile(self._metrics), self.options.eval_fn or loss_fn
         )
-        self._gradients = Guarded(self, self._compile(self._unscaled_gradients))
+        self._gradients = Guarded(self, self._compile(self._unscaled_gradients), loss_fn)
         self._start = jax.jit(self._started, static_argnames="fresh")
         self._start_in_place = jax.jit(self._started, static_argnames="fresh", donate_argnums=0)
 
@@ -109,9 +111,7 @@ class Strategy:
 
     def place_batch(self, batch: Batch) -> Batch:
         """The batch on the devices, padded if they do not divide it."""
-        batch = self._divisible(batch)
-        specs = self._batch_specs(batch, batch_size(batch))
-        return jax.tree.map(lambda x, spec: put(x, NamedSharding(self.mesh, spec)), batch, specs)
+        return self._step.put_batch(self._divisible(batch))
 
     def evaluate(self, state: State, batch: Batch) -> Array:
         """The loss of a placed batch, without a step."""
@@ -135,8 +135,9 @@ class Strategy:
 
         With `probe=False`, it may leave the others of a batch as zeros.
         """
-        numbers = self._filled({"": np.arange(size)})
-        sharding = NamedSharding(self.mesh, self._batch_specs(numbers, batch_size(numbers))[""])
+        numbers = self._step.padded({"": np.arange(size)})
+        spec = self._step.placed_batch_specs(numbers, batch_size(numbers))[""]
+        sharding = NamedSharding(self.mesh, spec)
         places = sharding.addressable_devices_indices_map(numbers[""].shape).values()
         return np.unique(np.concatenate([numbers[""][at] for at in places]))
 
@@ -189,15 +190,30 @@ class Strategy:
         parts = self.loss_fn, self.optimizer, self.options, self.mesh, self.techniques, self.half
         return self._step_type(*parts)
 
+    def _make_guard(self) -> Guard:
+        options, partitioned = self.options, None
+        is_plain = options.all_reduce == "psum" and not (options.compress or options.bucket_bytes)
+        if options.probe and self._zero_stage is not None and is_plain and options.accumulate == 1:
+            partitioned = replace(self._step, techniques=[annotated(self.mesh, self._zero_stage)])
+        shards_model = any(self.mesh.shape.get(axis, 1) > 1 for axis in (TENSOR_AXIS, CONTEXT_AXIS))
+        is_hand_written = self._is_custom or shards_model or callable(options.all_reduce)
+        return Guard(self._step, partitioned, is_hand_written, self.note)
+
     def _compile(self, fn: Any, donate: bool = False) -> Paced:
         return Paced(jitted(fn, (0,) if donate else (), self.devices), self.devices)
 
+    def _train_step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+        step, batch = self._guard.choose(self.loss_fn, state, batch)
+        return step(state, batch)
+
     def _metrics(self, state: State, batch: Batch) -> Metrics:
         loss_fn = self.options.eval_fn or self.loss_fn
-        return self._step.over_mesh(loss_fn, state, batch, train=False).metrics
+        step, batch = self._guard.choose(loss_fn, state, batch)
+        return step.over_mesh(loss_fn, state, batch, train=False).metrics
 
     def _unscaled_gradients(self, state: State, batch: Batch) -> PyTree:
-        grads = self._step.over_mesh(self.loss_fn, state, batch, train=True).grads
+        step, batch = self._guard.choose(self.loss_fn, state, batch)
+        grads = step.over_mesh(self.loss_fn, state, batch, train=True).grads
         return jax.tree.map(lambda g: g / jnp.float32(loss_factor(state)), grads)
 
     def _sorted(self, whole: State) -> State:
@@ -233,15 +249,9 @@ class Strategy:
             return self._start_in_place(state, fresh=fresh)
 
     def _layouts(self, whole: State) -> Layouts:
-        shapes = {name: x.shape for name, x in named_leaves(whole.params).items()}
         if self.mesh.shape.get(TENSOR_AXIS, 1) > 1:
-            mistakes.warn_of_unknown_cuts(self.loss_fn, list(shapes))
-        layouts = Layouts(
-            tuple(
-                (name, self._step.layout(name, shape, self.note, name in whole.roles.frozen))
-                for name, shape in shapes.items()
-            )
-        )
+            mistakes.warn_of_unknown_cuts(self.loss_fn, list(named_leaves(whole.params)))
+        layouts = self._step.layouts(whole, self.note)
         if all(layout.shape == layout.padded_shape for _, layout in layouts.by_name):
             return layouts
         return layouts.beside(
@@ -262,29 +272,18 @@ class Strategy:
                 f"a batch of {size} cannot be accumulated in {pieces} pieces: "
                 f"use an accumulate of at most {size}, or a larger batch"
             )
-        if self._spans_processes and self.options.probe and not self._examples:
+        if self._spans_processes and self.options.probe and not self._has_placed_a_batch:
             remedy = "give every process the whole batch, of which it takes its own devices' part"
             mistakes.require_same_everywhere(batch, "their first batch", remedy)
-        batch = self._filled(batch)
-        self._examples[batch_size(batch)] = size
-        return batch
-
-    def _filled(self, batch: Batch) -> Batch:
-        axes = [each.axis for each in self.techniques if each.batch_axis == 0]
-        devices = 1 if self._step.by_compiler else math.prod(self.mesh.shape[a] for a in axes)
-        fill = batches.repeated if self.options.has_state else batches.padded
-        return fill(batch, devices * self.options.accumulate * self.microbatches)
-
-    def _batch_specs(self, batch: Batch, size: int) -> PyTree:
-        if self._step.by_compiler and size % self.mesh.size:
-            return jax.tree.map(lambda _: P(), batch)  # only the compiler can cut it unevenly
-        return self._step.batch_specs(batch)
+        self._has_placed_a_batch = True
+        self._guard.has_fractional_weights |= not np.isin(batch.get("weight", 1), (0, 1)).all()
+        return self._step.padded(batch)
 
     def _is_placed(self, batch: Batch) -> bool:
         return all(isinstance(x, jax.Array) and x.committed for x in jax.tree.leaves(batch))
 
-    def _for_probe(self, state: State, batch: Batch) -> tuple[State, Batch]:
-        return state, jax.tree.map(to_host, batch)
+    def _global_shapes(self, state: State, batch: Batch) -> tuple[State, Batch]:
+        return state, batch
 
     def _on_the_mesh(self, state: State) -> State:
         return state
@@ -292,3 +291,29 @@ class Strategy:
     @property
     def _spans_processes(self) -> bool:
         return len({device.process_index for device in self.devices}) > 1
+
+
+class Guarded:
+    """A compiled `call(state, batch)` that probes `loss_fn` first, and explains its failures."""
+
+    def __init__(self, strategy: Strategy, call: Paced, loss_fn: LossFn) -> None:
+        self.lower = call.lower
+        self._strategy, self._call, self._loss_fn = strategy, call, loss_fn
+
+    def __call__(self, state: State, batch: Batch, probe: bool = True) -> Any:
+        strategy = self._strategy
+        mistakes.require_unspent(state)
+        try:
+            if probe and strategy.options.probe:
+                strategy._guard.require_exact(self._loss_fn, *strategy._global_shapes(state, batch))
+            return self._call(state, batch)
+        except UsageError:
+            raise
+        except Exception:
+            mistakes.explain_failure(strategy, state, batch)
+            raise
+
+    def mismatch(self, state: State, batch: Batch) -> str | None:
+        """What the probe finds, also with `probe=False`."""
+        strategy = self._strategy
+        return strategy._guard.mismatch(self._loss_fn, *strategy._global_shapes(state, batch))
