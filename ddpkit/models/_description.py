@@ -1,4 +1,4 @@
-"""All that training, planning, benchmarks and sampling need to know of a language model."""
+"""The interface of a language model, as training, planning, benchmarks and sampling use it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,27 +17,28 @@ from ddpkit.sharding import PyTree
 
 
 class TokenCosts(NamedTuple):
-    """What one token costs in the forward pass. The backward pass has twice the operations."""
+    """FLOPs and activations per token in the forward pass. Backward has twice the FLOPs."""
 
     block_flops: int
     head_flops: int
-    whole_numbers: int  # that a block keeps for the backward pass, whatever the tensor axis
-    split_numbers: int  # that it keeps too, and tensor parallelism divides
-    kv_numbers: int  # its keys and values in a block
+    # These count the elements that one block saves for the backward pass.
+    replicated_activations: int  # the same on every tensor-parallel device
+    sharded_activations: int  # divided among the tensor-parallel devices
+    kv_elements: int  # the keys and values alone
 
 
 class Description(ABC):
-    """A model's shape, which stands for the model: a frozen dataclass that holds no arrays."""
+    """A model's configuration: a frozen dataclass that defines the model and holds no arrays."""
 
     vocab_size: int
     layers: int
     heads: int
-    width: int
-    context: int  # the tokens of an example
-    max_context: int | None  # the most that it can read at once, if that is more
+    width: int  # the hidden size
+    context: int  # the sequence length in training
+    max_context: int | None  # the longest sequence that the model supports, if that is longer
     dropout: float
     dropout_masks: str
-    lora: int  # the rank of the adapters, which alone are trained; 0 for none
+    lora: int  # the rank of the LoRA adapters, or 0 to train all parameters
     tied: bool  # whether the output head uses the embedding table
 
     @property
@@ -46,26 +47,26 @@ class Description(ABC):
 
     @abstractmethod
     def streamed(self, seed: int) -> PyTree:
-        """Fresh parameters, not yet drawn. `strategy.place` keeps only each device's part."""
+        """Initial parameters, drawn lazily: `strategy.place` keeps only each device's shard."""
 
     @abstractmethod
     def loss(self, unroll: bool = False) -> LayeredModel:
-        """The `loss_fn`: one loss a token, for a batch of "inputs" and "targets", `(B, T)` each."""
+        """The `loss_fn`: per-token losses, for a batch of "inputs" and "targets", both `(B, T)`."""
 
     @abstractmethod
     def scores(self, ends: PyTree, h: Array) -> Array:
-        """From the last block's activations to a score for each token of the vocabulary."""
+        """The logits for the last block's output. `ends` is the parameters outside the blocks."""
 
     def init(self, seed: int = 0) -> PyTree:
-        """Fresh parameters, as nested dicts of NumPy arrays."""
+        """Initial parameters, as nested dicts of NumPy arrays."""
         return jax.tree.map(lambda x: np.require(x, requirements=["C", "W"]), self.streamed(seed))
 
     def shapes(self) -> PyTree:
-        """Their shapes and types, without the memory."""
+        """The shapes and dtypes of the parameters. This allocates no memory."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.streamed(0))
 
     def logits(self, params: PyTree, inputs: Array, at: Array | None = None) -> Array:
-        """Scores for the token after each input, `(B, T, vocab)`; or after position `at` alone."""
+        """Next-token logits at every position, `(B, T, vocab)`, or at position `at` alone."""
         h = self.loss().hidden(params, {"inputs": inputs}).reshape(*inputs.shape, -1)
         return self.scores(ends(params), h if at is None else h[:, at])
 
@@ -76,7 +77,7 @@ class Description(ABC):
 
     @property
     def reach(self) -> int:
-        """The most tokens that it reads at once."""
+        """The longest sequence that the model supports."""
         return max(self.context, self.max_context or 0)
 
     def _check(self, *more: str) -> None:
@@ -94,6 +95,6 @@ class Description(ABC):
 
 
 def step_flops(model: Description) -> int:
-    """The operations of a training step's matrix products, for each token."""
-    passes = 2 if model.lora else 3  # frozen weights need no gradient of their own
+    """The FLOPs per token of the matrix products in a training step."""
+    passes = 2 if model.lora else 3  # Frozen weights need no weight gradient.
     return passes * (model.layers * model.costs.block_flops + model.costs.head_flops)

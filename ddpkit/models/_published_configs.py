@@ -1,7 +1,7 @@
-"""The config.json of transformers, to our descriptions and back.
+"""Convert between the config.json of transformers and our `GPTConfig` and `LlamaConfig`.
 
 Each field is read, or must have the value that our model has built in, or is known to change no
-logit. A model that we would compute wrongly is refused, by the name of the field.
+logit. Any other field is refused by name, because we might compute the wrong model.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ _GPT2_BUILT_IN = {
     "scale_attn_by_inverse_layer_idx": False,
 }
 _LLAMA_BUILT_IN = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-_NEITHER_HAS = {
+_BOTH_BUILT_IN = {
     "add_cross_attention": False,
     "is_encoder_decoder": False,
     "pruned_heads": {},
@@ -39,9 +39,9 @@ _NEITHER_HAS = {
     "partial_rotary_factor": 1,
     "sliding_window": None,
     "quantization_config": None,
-    "auto_map": None,  # the model's own code, which may compute anything
+    "auto_map": None,  # This names custom code, which may compute anything.
 }
-# Notes, and settings for generating, for training and for heads that a language model lacks.
+# These fields are metadata, or settings for generation, for training or for other tasks' heads.
 _HARMLESS = """architectures author bad_words_ids begin_suppress_tokens chunk_size_feed_forward
 created_date diversity_penalty do_sample dtype early_stopping finetuning_task gradient_checkpointing
 id2label initializer_range is_decoder is_llama_config label2id length_penalty license max_length
@@ -55,20 +55,20 @@ _HARMLESS_STARTS = ("_", "summary_", "return_dict")
 _HARMLESS_ENDS = ("_token_id", "_pdrop", "_dropout", "_ngram_size", "_version")
 
 
-def described(name: str, stored: dict[str, Any]) -> Description:
-    """The model that a config.json describes. `name` is for the messages."""
-    left = dict(stored)
-    kind = left.pop("model_type", None)
+def from_config_json(name: str, stored: dict[str, Any]) -> Description:
+    """The model that a config.json describes. `name` is used only in error messages."""
+    unread = dict(stored)
+    kind = unread.pop("model_type", None)
     readers: dict[Any, Any] = {"gpt2": _gpt2, "llama": _llama, "mistral": _llama}
     if kind not in readers:
         raise UsageError(
             f"{name} has model_type {kind!r}, and we have {either(readers)}: {EXAMPLES}"
         )
     if kind == "mistral":
-        left.setdefault("sliding_window", 4096)  # as transformers has it
-    _require(name, left, _NEITHER_HAS | (_GPT2_BUILT_IN if kind == "gpt2" else _LLAMA_BUILT_IN))
-    config: Description = readers[kind](name, left)
-    for key, value in left.items():
+        unread.setdefault("sliding_window", 4096)  # This is the default of transformers.
+    _require(name, unread, _BOTH_BUILT_IN | (_GPT2_BUILT_IN if kind == "gpt2" else _LLAMA_BUILT_IN))
+    config: Description = readers[kind](name, unread)
+    for key, value in unread.items():
         harmless = key.startswith(_HARMLESS_STARTS) or key.endswith(_HARMLESS_ENDS)
         if not (harmless or value is None or key in _HARMLESS.split()):
             raise UsageError(
@@ -78,27 +78,28 @@ def described(name: str, stored: dict[str, Any]) -> Description:
     return config
 
 
-def _require(name: str, left: dict[str, Any], built_in: dict[str, Any]) -> None:
+def _require(name: str, unread: dict[str, Any], built_in: dict[str, Any]) -> None:
+    """Remove the `built_in` fields from `unread`, and refuse any that has another value."""
     for key, ours in built_in.items():
-        if (theirs := left.pop(key, ours)) != ours:
+        if (theirs := unread.pop(key, ours)) != ours:
             raise UsageError(f"{name} has {key} {theirs!r}, and our model {ours!r}: {EXAMPLES}")
 
 
-def _gpt2(name: str, left: dict[str, Any]) -> GPTConfig:
-    sizes: Any = {ours: int(left.pop(theirs)) for ours, theirs in _GPT2_SIZES.items()}
-    if left.get("n_inner") is not None:
-        _require(name, left, {"n_inner": 4 * sizes["width"]})
+def _gpt2(name: str, unread: dict[str, Any]) -> GPTConfig:
+    sizes: Any = {ours: int(unread.pop(theirs)) for ours, theirs in _GPT2_SIZES.items()}
+    if unread.get("n_inner") is not None:
+        _require(name, unread, {"n_inner": 4 * sizes["width"]})
     # transformers also accepts Llama's names for the sizes, and lets them override GPT-2's.
-    _require(name, left, {theirs: sizes[ours] for ours, theirs in _SIZES.items()})
-    return GPTConfig(**sizes, bias=True, tied=bool(left.pop("tie_word_embeddings", True)))
+    _require(name, unread, {theirs: sizes[ours] for ours, theirs in _SIZES.items()})
+    return GPTConfig(**sizes, bias=True, tied=bool(unread.pop("tie_word_embeddings", True)))
 
 
-def _llama(name: str, left: dict[str, Any]) -> LlamaConfig:
-    left.setdefault("max_position_embeddings", 2048)  # these defaults are those of transformers
-    sizes: Any = {ours: int(left.pop(theirs)) for ours, theirs in _SIZES.items()}
-    # Version 5 of transformers writes rope_parameters, and version 4 the other two.
-    field = "rope_parameters" if left.get("rope_parameters") else "rope_scaling"
-    rope = {"rope_theta": left.pop("rope_theta", 10_000), **(left.pop(field, None) or {})}
+def _llama(name: str, unread: dict[str, Any]) -> LlamaConfig:
+    unread.setdefault("max_position_embeddings", 2048)  # The defaults are those of transformers.
+    sizes: Any = {ours: int(unread.pop(theirs)) for ours, theirs in _SIZES.items()}
+    # transformers 5 writes rope_parameters. transformers 4 writes rope_scaling and rope_theta.
+    field = "rope_parameters" if unread.get("rope_parameters") else "rope_scaling"
+    rope = {"rope_theta": unread.pop("rope_theta", 10_000), **(unread.pop(field, None) or {})}
     theta, kind = rope.pop("rope_theta"), rope.pop("rope_type", rope.pop("type", "default"))
     scaling: Any = [rope.pop(key) for key in _ROPE_SCALING] if kind == "llama3" else None
     _require(name, rope, {"partial_rotary_factor": 1})
@@ -109,11 +110,11 @@ def _llama(name: str, left: dict[str, Any]) -> LlamaConfig:
         )
     return LlamaConfig(
         **sizes,
-        kv_heads=int(left.pop("num_key_value_heads", None) or sizes["heads"]),
-        mlp_width=int(left.pop("intermediate_size")),
-        head_width=int(left.pop("head_dim", None) or sizes["width"] // max(sizes["heads"], 1)),
-        tied=bool(left.pop("tie_word_embeddings", False)),
-        norm_epsilon=float(left.pop("rms_norm_eps", 1e-6)),
+        kv_heads=int(unread.pop("num_key_value_heads", None) or sizes["heads"]),
+        mlp_width=int(unread.pop("intermediate_size")),
+        head_width=int(unread.pop("head_dim", None) or sizes["width"] // max(sizes["heads"], 1)),
+        tied=bool(unread.pop("tie_word_embeddings", False)),
+        norm_epsilon=float(unread.pop("rms_norm_eps", 1e-6)),
         rope_theta=float(theta),
         rope_scaling=scaling,
     )

@@ -1,9 +1,9 @@
-"""Dropout masks that no way of splitting the work can change.
+"""Dropout masks that are the same under every parallel strategy.
 
-Whether a number is dropped is a hash of where it is: the example's key, the layer, the site, its
-row and its column. So a device computes its own tile of a mask, and never the rest. A row is a
-token's position. A column is a feature or, in attention, the position attended to. Each row
-and column is hashed once, and a number then costs one round of MurmurHash3's final mixing.
+Whether an element is dropped is a hash of its coordinates: the example's key, the layer, the site
+(which dropout in the layer), the row and the column. So a device computes only its own shard of a
+mask. A row is a token's position. A column is a feature or, in attention, the key's position. Each
+row and column is hashed once, and an element then costs one round of MurmurHash3's finalizer.
 """
 
 import functools
@@ -16,21 +16,20 @@ import numpy as np
 from jax import Array, lax
 
 from ddpkit.errors import UsageError
-from ddpkit.models import ops
 from ddpkit.models.layered import positions
 from ddpkit.sharding import Batch
 
 # Runs record these names, so neither scheme may ever change: add another instead.
 HASH = "hash"
-THREEFRY = "threefry"  # JAX's own generator, which costs more and has no tiles
+THREEFRY = "threefry"  # JAX's own generator is slower, and cannot compute one shard alone.
 SCHEMES = (HASH, THREEFRY)
-_FIRST_HEAD = 3  # sites 0 to 2 follow the embedding, attention and the MLP
+_FIRST_HEAD = 3  # Sites 0 to 2 follow the embedding, attention and the MLP. Then each head has one.
 
 
 class Dropout:
     """One layer's dropout. It is on only for a batch that holds a "key" for each example.
 
-    A batch that is a piece of longer sequences says which piece with its "positions".
+    Under context parallelism, the batch's "positions" say which tokens of a sequence it holds.
     """
 
     def __init__(self, rate: float, batch: Batch, layer: Array | int, scheme: str = HASH) -> None:
@@ -39,21 +38,21 @@ class Dropout:
         self.positions = positions(batch)
         if self.keys is not None and scheme == THREEFRY and "positions" in batch:
             raise UsageError(
-                f"{THREEFRY} dropout masks cannot be cut along a sequence: keep sequences whole, "
-                f"or start a new run, which has {HASH} masks"
+                f"{THREEFRY} dropout masks cannot be sharded along the sequence: leave out the "
+                f"context axis, or start a new run, which has {HASH} masks"
             )
 
     def __call__(self, x: Array, site: int) -> Array:
-        """`x`, which has a row for each token, with some numbers dropped and the rest scaled up."""
+        """Drop some elements of `x`, which has a row for each token, and scale up the others."""
         if self.keys is None:
             return x
         mask = self._masks(jnp.array([site]), np.arange(x.shape[1]))
         return x * mask.reshape(x.shape).astype(x.dtype)
 
     def for_heads(self, heads: Array, attended: Array | None = None) -> Array | None:
-        """Factors for the attention weights of the numbered heads, `(B, heads, T, attended)`.
+        """The mask for the attention weights of the numbered heads, `(B, heads, T, attended)`.
 
-        `attended` holds the positions attended to, if they are not the batch's own.
+        `attended` holds the positions of the keys, if they differ from those of the queries.
         """
         if self.keys is None:
             return None
@@ -76,14 +75,14 @@ class Dropout:
 
 def _for_heads(rate: float, scheme: str, batch: Batch, layer: Any, *args: Any) -> Array | None:
     dropout = Dropout(rate, batch, layer)
-    dropout.scheme = scheme  # it has been held against the batch once already
+    dropout.scheme = scheme  # The constructor's check has passed once, on the original batch.
     return dropout.for_heads(*args)
 
 
 def random_bits(keys: Array, layer: Array | int, sites: Array, rows: Any, columns: Any) -> Array:
-    """32 bits for each `(example, site, row, column)`, which depend on nothing else in the tile.
+    """32 random bits for each `(example, site, row, column)`, which depend only on those four.
 
-    `rows` and `columns` are lists of numbers: one for all examples, or one for each.
+    `rows` and `columns` are arrays of indices: one array for all examples, or one for each.
     """
     words = jax.random.key_data(keys).T[:, :, None, None]
 
@@ -93,16 +92,16 @@ def random_bits(keys: Array, layer: Array | int, sites: Array, rows: Any, column
             state = _mix(state ^ jnp.asarray(part).astype(jnp.uint32))
         return state
 
-    # Most of the hashing is done once a row and once a column. The barrier keeps it so, and leaves
-    # the work for each number alike in all layers, so that one compiled kernel serves them all.
+    # The barrier stops XLA from repeating the row and column hashes for each element. It also makes
+    # the work per element the same in all layers, so that one compiled kernel serves them all.
     of_rows, of_columns = lax.optimization_barrier(
-        (hashed(0x243F6A88, rows), hashed(0x85A308D3, columns))  # any two starts: digits of pi
+        (hashed(0x243F6A88, rows), hashed(0x85A308D3, columns))  # The seeds are digits of pi.
     )
     return _mix(of_rows[..., :, None] ^ of_columns[..., None, :])
 
 
 def _mix(x: Array) -> Array:
-    """MurmurHash3's last step (Austin Appleby): each input bit flips about half of the 32."""
+    """MurmurHash3's finalizer (Austin Appleby): each input bit flips about half of the 32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
@@ -113,6 +112,6 @@ def _threefry_masks(
 ) -> Array:
     def mask(key: Array, site: Array) -> Array:
         key = jax.random.fold_in(jax.random.fold_in(key, layer), site)
-        return ops.dropout_mask(key, rate, shape)
+        return jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate)
 
     return jax.vmap(jax.vmap(mask, (None, 0)), (0, None))(keys, sites)

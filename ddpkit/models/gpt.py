@@ -1,6 +1,6 @@
-"""A GPT in the shape of GPT-2, written once for every strategy.
+"""A GPT with the architecture of GPT-2, written once for every strategy.
 
-Activations are matrices with one row a token: `(examples * positions, width)`.
+Activations are matrices with one row per token: `(examples * positions, width)`.
 """
 
 import functools
@@ -23,12 +23,12 @@ from ddpkit.models.layered import WHOLE, LayeredModel, Split, positions
 from ddpkit.models.presets import PRESETS
 from ddpkit.sharding import Batch, PyTree, leaf_name
 
-Normal: TypeAlias = Callable[[tuple[int, ...], float], Any]  # (shape, deviation) to random numbers
+Normal: TypeAlias = Callable[[tuple[int, ...], float], Any]  # normal(shape, standard deviation)
 
 
 @dataclass(frozen=True)
 class GPTConfig(Description):
-    """The shape of a GPT. `context` is the length of an example."""
+    """A GPT's configuration. `width` is the hidden size, and `context` the sequence length."""
 
     vocab_size: int
     layers: int
@@ -38,8 +38,8 @@ class GPTConfig(Description):
     dropout: float = 0.0
     bias: bool = False
     dropout_masks: str = HASH
-    max_context: int | None = None  # the rows of the table of positions, if more than `context`
-    lora: int = 0  # the adapters' rank
+    max_context: int | None = None  # the number of position embeddings, if more than `context`
+    lora: int = 0  # the rank of the LoRA adapters
     tied: bool = True  # whether the output head uses the embedding table
 
     def __post_init__(self) -> None:
@@ -55,10 +55,10 @@ class GPTConfig(Description):
         return TokenCosts(
             block_flops=24 * self.width**2 + 4 * self.width * self.context,
             head_flops=2 * self.width * self.vocab_size,
-            whole_numbers=4 * self.width,  # around the two layer norms
-            # 4 vectors in attention, 2 of four times the width around the GELU, and the weights.
-            split_numbers=12 * self.width + self.heads * self.context,
-            kv_numbers=2 * self.width,
+            replicated_activations=4 * self.width,  # Each layer norm saves two vectors.
+            # Attention saves 4 vectors and its attention matrix, and the MLP 2 of 4 × the width.
+            sharded_activations=12 * self.width + self.heads * self.context,
+            kv_elements=2 * self.width,
         )
 
     def streamed(self, seed: int) -> PyTree:
@@ -87,14 +87,14 @@ class Linear(nnx.Module):
         layers, inputs, outputs = shape
         self.kernel = nnx.Param(normal(shape, std))
         self.bias = nnx.Param(_filled((layers, outputs), 0)) if bias else None
-        self.lora_a = nnx.Param(_filled((layers, inputs, rank), 0)) if rank else None  # see lora.py
+        self.lora_a = nnx.Param(_filled((layers, inputs, rank), 0)) if rank else None
         self.lora_b = nnx.Param(_filled((layers, rank, outputs), 0)) if rank else None
 
     def __call__(self, x: Array, split: Split = WHOLE) -> Array:
         y = kernels.matmul(x, self.kernel[...])
         if self.lora_a is not None and self.lora_b is not None:
             y += x @ self.lora_a[...] @ self.lora_b[...]
-        y = split.leave(y)  # the shares are summed first, so that the bias is added once
+        y = split.leave(y)  # The all-reduce comes first, so that the bias is added only once.
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -104,25 +104,25 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(_filled(shape, 0)) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = ops.normalize(x) * self.scale[...]
+        y = kernels.standardize(x.astype(jnp.float32)).astype(x.dtype) * self.scale[...]
         return y if self.bias is None else y + self.bias[...]
 
 
 class Block(nnx.Module):
-    """Attention, then a two-layer network; each adds its result to the running activations.
+    """A transformer block: attention, then an MLP. Each adds its output to the residual stream.
 
-    It is built with the weights of all layers in a stack, and called with one layer's.
+    It is built with the stacked weights of all layers, and called with the weights of one layer.
     """
 
     def __init__(self, config: GPTConfig, normal: Normal) -> None:
         self.config = config
         layers, width, bias = config.layers, config.width, config.bias
-        std = width**-0.5  # so that a product's outputs are as large as its inputs
-        residual_std = std / (2 * layers) ** 0.5  # so that their sum does not grow
+        std = width**-0.5  # This keeps a layer's outputs as large as its inputs.
+        residual_std = std / (2 * layers) ** 0.5  # This keeps the residual stream from growing.
         linear = functools.partial(Linear, bias=bias, normal=normal, rank=config.lora)
         self.attention_norm = LayerNorm((layers, width), bias)
-        # Columns go head by head, as query, key, value, so that a run of columns is whole heads.
-        # They start smaller, so that attention starts out spread over the context.
+        # Columns are ordered (head, q/k/v, feature), so a column-parallel shard holds whole heads.
+        # These weights start smaller, so that attention starts out nearly uniform.
         self.qkv = linear((layers, width, 3 * width), std / 2)
         self.project = linear((layers, width, width), residual_std)
         self.mlp_norm = LayerNorm((layers, width), bias)
@@ -131,16 +131,16 @@ class Block(nnx.Module):
 
     def __call__(self, h: Array, batch: Batch, layer: Array, split: Split) -> Array:
         dropout = Dropout(self.config.dropout, batch, layer, self.config.dropout_masks)
-        features = self.config.width // self.config.heads
+        head_width = self.config.width // self.config.heads
 
         qkv = self.qkv(split.enter(self.attention_norm(h)))
-        q, k, v = jnp.unstack(qkv.reshape(*batch["inputs"].shape, -1, 3, features), axis=3)
+        q, k, v = jnp.unstack(qkv.reshape(*batch["inputs"].shape, -1, 3, head_width), axis=3)
         heads = split.start(q.shape[2]) + jnp.arange(q.shape[2])
         attended = split.attend(q, k, v, dropout.keep(heads))
         h += dropout(self.project(attended.reshape(len(h), -1), split), site=1)
 
-        wide = kernels.gelu(self.up(split.enter(self.mlp_norm(h))))
-        return h + dropout(self.down(wide, split), site=2)
+        hidden = kernels.gelu(self.up(split.enter(self.mlp_norm(h))))
+        return h + dropout(self.down(hidden, split), site=2)
 
 
 class GPT(nnx.Module):
@@ -151,7 +151,7 @@ class GPT(nnx.Module):
         self.tokens = nnx.Param(normal((config.vocab_size, config.width), config.width**-0.5))
         self.positions = nnx.Param(normal((config.reach, config.width), config.width**-0.5))
         self.blocks = Block(config, normal)
-        # Small at first, so that an untrained model finds all tokens about equally likely.
+        # A small scale makes an untrained model find all tokens about equally likely.
         self.final_norm = LayerNorm((config.width,), config.bias, scale=0.25)
         shape = (config.vocab_size, config.width)
         self.output = None if config.tied else nnx.Param(normal(shape, config.width**-0.5))
@@ -161,11 +161,11 @@ class GPT(nnx.Module):
         if length > self.config.reach:
             raise UsageError(
                 f"sequences of {length} tokens do not fit a context of {self.config.reach}: "
-                "cut them shorter"
+                "use shorter sequences"
             )
         h = ops.look_up(jnp.asarray(self.tokens[...]), batch["inputs"].reshape(-1), split)
-        places = jnp.asarray(self.positions[...])[positions(batch)]
-        h += jnp.broadcast_to(places, (examples, length, h.shape[1])).reshape(h.shape)
+        position_embeddings = jnp.asarray(self.positions[...])[positions(batch)]
+        h += jnp.broadcast_to(position_embeddings, (examples, length, h.shape[1])).reshape(h.shape)
         return Dropout(self.config.dropout, batch, 0, self.config.dropout_masks)(h, site=0)
 
     def logits(self, h: Array, split: Split = WHOLE) -> Array:
@@ -181,7 +181,8 @@ class GPT(nnx.Module):
         return jnp.asarray((self.tokens if self.output is None else self.output)[...])
 
 
-# Megatron's cut: columns going into attention and the MLP, rows coming out. Axis 0 is the layer.
+# As in Megatron, the matrices going into attention and the MLP are column-parallel, those coming
+# out are row-parallel, and the embedding is vocabulary-parallel. In a block, axis 0 is the layer.
 SPLIT_AXES = {
     "tokens": 0,
     "blocks/qkv/kernel": 2,
@@ -194,18 +195,18 @@ SPLIT_AXES = {
 
 
 def init_params(config: GPTConfig, seed: int = 0) -> PyTree:
-    """Fresh parameters, as nested dicts of NumPy arrays: no device has to hold them all."""
+    """Initial parameters, as nested dicts of NumPy arrays, so no device has to hold them all."""
     return config.init(seed)
 
 
 def param_shapes(config: GPTConfig) -> PyTree:
-    """The shapes and dtypes of `init_params`, without the memory."""
+    """The shapes and dtypes of `init_params`. This allocates no memory."""
     return config.shapes()
 
 
 @functools.cache
 def gpt_loss(config: GPTConfig, unroll: bool = False) -> LayeredModel:
-    """The `loss_fn`: one loss a token, for a batch of "inputs" and "targets", `(B, T)` each.
+    """The `loss_fn`: one loss per token, for a batch of "inputs" and "targets", `(B, T)` each.
 
     With `unroll` it takes longer to compile and, on a CPU, runs much faster.
     """
@@ -220,16 +221,16 @@ def gpt_loss(config: GPTConfig, unroll: bool = False) -> LayeredModel:
         units={"heads": config.heads},
         unroll=unroll,
     )
-    return lora.splittable(model) if config.lora else model
+    return lora.with_sharded_adapters(model) if config.lora else model
 
 
 def gpt_logits(config: GPTConfig, params: PyTree, inputs: Array, at: Array | None = None) -> Array:
-    """Scores for the token after each input, `(B, T, vocab)`; or after position `at` alone."""
+    """Next-token logits at every position, `(B, T, vocab)`, or at position `at` alone."""
     return config.logits(params, inputs, at)
 
 
 def is_matrix(params: PyTree) -> PyTree:
-    """True for the weight matrices and tables, which are what weight decay should shrink."""
+    """The mask for weight decay: True for weight matrices and embeddings."""
     return jax.tree.map_with_path(
         lambda path, _: not leaf_name(path).endswith(("bias", "scale")), params
     )
@@ -237,7 +238,7 @@ def is_matrix(params: PyTree) -> PyTree:
 
 @functools.cache
 def _graphs(config: GPTConfig) -> tuple[nnx.GraphDef[GPT], nnx.GraphDef[Block]]:
-    """The model without its weights: the GPT around the blocks, and one block."""
+    """The graphs without their weights: of the GPT apart from its blocks, and of one block."""
     model = GPT(config, lambda shape, _: _filled(shape, 0))
     block, _ = nnx.split(model.blocks)
     del model.blocks

@@ -1,7 +1,7 @@
 """Standard operations, in the forms that profiling showed to be fastest (see docs/speed.md).
 
 Each computes what its plain one-line version does. Most differ only in their derivative, which
-`custom_jvp` states for a small change of the input; JAX works out the backward pass from that.
+`custom_jvp` gives as a Jacobian-vector product. JAX transposes that to get the backward pass.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ def matmul(a: Array, b: Array) -> Array:
     """`a @ b`.
 
     The gradient of `b` is `a.T @ grad`, and XLA's fast CPU kernel takes no transposed left side.
-    So the smaller operand is really transposed, behind a barrier that keeps XLA from undoing it.
-    A program for other devices has no barrier, and there XLA does undo it.
+    So we transpose the smaller operand in memory, behind a barrier that stops XLA from folding the
+    transpose into the product. Other devices get no barrier, so XLA folds it there.
     """
     return a @ b
 
@@ -45,7 +45,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 @jax.custom_jvp
 def standardize(x: Array) -> Array:
-    """Mean 0 and variance 1 along the last axis. The derivative needs little but the result."""
+    """Mean 0 and variance 1 along the last axis. The backward pass reuses the result."""
     return _standardized(x)[0]
 
 
@@ -64,7 +64,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def softmax(x: Array) -> Array:
-    """Softmax along the last axis. The derivative needs only the result."""
+    """Softmax along the last axis. The backward pass saves only the result."""
     powers = jnp.exp(x - x.max(-1, keepdims=True))
     return powers * (1 / powers.sum(-1, keepdims=True))
 
@@ -77,25 +77,25 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def narrow_softmax(x: Array, dtype: Any) -> Array:
+def half_softmax(x: Array, dtype: Any) -> Array:
     """`softmax` of float32, rounded to 16 bits. The backward pass keeps only the rounded result."""
     return softmax(x).astype(dtype)
 
 
-@narrow_softmax.defjvp
+@half_softmax.defjvp
 def _(dtype: Any, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    @jax.checkpoint  # or the widened result would be kept as well
-    def change(y: Array, dx: Array) -> Array:
+    @jax.checkpoint  # Otherwise the backward pass would also save a float32 copy of the result.
+    def jvp(y: Array, dx: Array) -> Array:
         weighted = y * dx
         return (weighted - y * weighted.sum(-1, keepdims=True)).astype(dtype)
 
-    y = narrow_softmax(*primals, dtype)
-    return y, change(y, *tangents)
+    y = half_softmax(*primals, dtype)
+    return y, jvp(y, *tangents)
 
 
 @jax.checkpoint
 def gelu(x: Array) -> Array:
-    """GPT-2's activation function. Computing it twice is quicker than storing its inner steps."""
+    """GPT-2's activation function. Recomputing it is quicker than saving its intermediates."""
     return jax.nn.gelu(x, approximate=True)
 
 
@@ -107,17 +107,17 @@ def on_gpu(fast: Callable[..., Array], plain: Callable[..., Array], *inputs: Arr
 
 
 def scores(q: Array, k: Array) -> Array:
-    """Each query times each key, in float32."""
+    """The attention scores `q @ k.mT`, accumulated in float32."""
     return jnp.einsum("bhqf,bhkf->bhqk", q, k, preferred_element_type=jnp.float32)
 
 
 @jax.custom_jvp
-def narrow_scores(q: Array, k: Array) -> Array:
+def half_scores(q: Array, k: Array) -> Array:
     """`scores`, with a backward pass in the type of `q` and `k`: 16 bits are twice as fast."""
     return scores(q, k)
 
 
-@narrow_scores.defjvp
+@half_scores.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (q, k), (dq, dk) = primals, tangents
     return scores(q, k), (dq @ k.mT + q @ dk.mT).astype(jnp.float32)
@@ -125,15 +125,15 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 @jax.custom_jvp
 def logsumexp(x: Array) -> Array:
-    """`log(exp(x).sum(1))` in one pass, which carries the largest so far and the sum beneath it."""
+    """`log(exp(x).sum(1))` in one pass, with the running maximum and sum of an online softmax."""
 
     def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         shrink = jnp.exp(-jnp.abs(a[0] - b[0]))
         total = jnp.where(a[0] > b[0], a[1] + b[1] * shrink, a[1] * shrink + b[1])
         return jnp.maximum(a[0], b[0]), total
 
-    nothing = jnp.finfo(x.dtype).min, x.dtype.type(0)
-    largest, total = lax.reduce((x, jnp.ones_like(x)), nothing, merge, (1,))
+    identity = jnp.finfo(x.dtype).min, x.dtype.type(0)
+    largest, total = lax.reduce((x, jnp.ones_like(x)), identity, merge, (1,))
     return largest + jnp.log(total)
 
 
@@ -144,22 +144,22 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
-    """Causal attention in one NVIDIA kernel, which never stores the weights."""
+    """cuDNN's fused causal attention (FlashAttention), which never stores the attention matrix."""
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
 
 
 def without_cudnn() -> contextlib.AbstractContextManager[None]:
-    """Trace for GPUs that are not there. cuDNN builds its kernels on a real one."""
-    return _switched_off(_CUDNN_ALLOWED)
+    """Trace without cuDNN, to compile for absent GPUs. cuDNN needs a real GPU to build kernels."""
+    return _disabled(_CUDNN_ALLOWED)
 
 
 def only_plain_forms() -> contextlib.AbstractContextManager[None]:
-    """Trace in order to count. Otherwise a trace holds both forms, of which only one will run."""
-    return _switched_off(_GPU_FORMS_ALLOWED)
+    """Trace only the plain branch of `on_gpu`, so that activations are not counted twice."""
+    return _disabled(_GPU_FORMS_ALLOWED)
 
 
 @contextlib.contextmanager
-def _switched_off(allowed: ContextVar[bool]) -> Iterator[None]:
+def _disabled(allowed: ContextVar[bool]) -> Iterator[None]:
     token = allowed.set(False)
     try:
         yield
@@ -168,7 +168,7 @@ def _switched_off(allowed: ContextVar[bool]) -> Iterator[None]:
 
 
 def has_cudnn_attention(shape: tuple[int, ...], dtype: Any) -> bool:
-    """Whether that kernel compiles here: it takes 16 bits, a recent GPU and certain shapes."""
+    """Whether `cudnn_attention` compiles: it needs 16 bits, a recent GPU and certain shapes."""
     possible = _CUDNN_ALLOWED.get() and dtype != jnp.float32 and jax.default_backend() == "gpu"
     return possible and _cudnn_compiles(shape, dtype)
 

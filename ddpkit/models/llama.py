@@ -1,8 +1,8 @@
-"""A model in the shape of Llama, written once for every strategy.
+"""A model with the architecture of Llama, written once for every strategy.
 
-Beside the GPT it has RMSNorm for LayerNorm, rotary positions for a table of them, a gated MLP
-(SwiGLU), fewer heads of keys and values than of queries, and no biases. Activations are matrices
-with one row a token: `(examples * positions, width)`.
+It differs from the GPT in having RMSNorm, rotary position embeddings (RoPE), a gated MLP (SwiGLU),
+grouped-query attention, and no biases. Activations are matrices with one row per token:
+`(examples * positions, width)`.
 """
 
 import functools
@@ -26,7 +26,7 @@ from ddpkit.sharding import Batch, PyTree
 
 @dataclass(frozen=True)
 class LlamaConfig(Description):
-    """The shape of a Llama. `context` is the length of an example, and `max_context` its limit."""
+    """A Llama's configuration. `width` is the hidden size, and `context` the sequence length."""
 
     vocab_size: int
     layers: int
@@ -36,26 +36,26 @@ class LlamaConfig(Description):
     kv_heads: int
     mlp_width: int
     head_width: int
-    tied: bool = False  # one table of tokens serves both ends
+    tied: bool = False  # whether the output head uses the embedding table
     norm_epsilon: float = 1e-5
     rope_theta: float = 10_000.0
-    # Llama 3.1's longer reach: the factor, its low and high frequency factors, the first context.
+    # Llama 3.1's RoPE scaling: factor, low and high frequency factors, original sequence length.
     rope_scaling: tuple[float, float, float, int] | None = None
     dropout: float = 0.0
     dropout_masks: str = HASH
-    max_context: int | None = None
-    lora: int = 0  # the adapters' rank
+    max_context: int | None = None  # the longest sequence supported, if more than `context`
+    lora: int = 0  # the rank of the LoRA adapters
 
     def __post_init__(self) -> None:
         self._check("kv_heads", "mlp_width", "head_width")
         if self.heads % self.kv_heads:
             raise UsageError(
-                f"{self.heads} heads cannot share {self.kv_heads} heads of keys and values: "
-                f"use {either(divisors(self.heads))} of those"
+                f"{self.heads} query heads do not form equal groups for {self.kv_heads} key-value "
+                f"heads: use {either(divisors(self.heads))} as kv_heads"
             )
         if self.head_width % 2:
-            raise UsageError(f"head_width is {self.head_width}: rotary positions need an even one")
-        if self.rope_scaling:  # JSON gives a list
+            raise UsageError(f"head_width is {self.head_width}: RoPE needs an even number")
+        if self.rope_scaling:  # JSON gives a list, which cannot be hashed.
             object.__setattr__(self, "rope_scaling", tuple(self.rope_scaling))
 
     @property
@@ -65,10 +65,10 @@ class LlamaConfig(Description):
         return TokenCosts(
             block_flops=2 * matrices + 4 * queries * self.context,
             head_flops=2 * self.width * self.vocab_size,
-            whole_numbers=4 * self.width,  # around the two norms
-            # 4 vectors in attention, with keys and values repeated; 3 in the MLP; the weights.
-            split_numbers=4 * queries + 3 * self.mlp_width + self.heads * self.context,
-            kv_numbers=2 * keys,
+            replicated_activations=4 * self.width,  # Each norm saves two vectors.
+            # Attention saves 4 vectors (keys and values repeated) and its matrix, and the MLP 3.
+            sharded_activations=4 * queries + 3 * self.mlp_width + self.heads * self.context,
+            kv_elements=2 * keys,
         )
 
     def streamed(self, seed: int) -> PyTree:
@@ -81,10 +81,10 @@ class LlamaConfig(Description):
         def norm(*shape: int, scale: float = 1) -> dict[str, Any]:
             return {"scale": np.broadcast_to(np.float32(scale), shape)}
 
-        residual = (2 * layers) ** -0.5  # so that the sum of the blocks' results does not grow
+        residual = (2 * layers) ** -0.5  # This keeps the residual stream from growing.
         tables = ("tokens",) if self.tied else ("tokens", "output")
         params: dict[str, Any] = {n: normal((self.vocab_size, width), width**-0.5) for n in tables}
-        params["final_norm"] = norm(width, scale=0.25)  # all tokens start about equally likely
+        params["final_norm"] = norm(width, scale=0.25)  # Tokens start about equally likely.
         params["blocks"] = {
             "attention_norm": norm(layers, width),
             "query": matrix(width, queries, 0.5),
@@ -102,7 +102,7 @@ class LlamaConfig(Description):
         return _loss(self, unroll)
 
     def scores(self, ends: PyTree, h: Array) -> Array:
-        return _norm(self, ends["final_norm"], h) @ ends["tokens" if self.tied else "output"].T
+        return _rms_norm(self, ends["final_norm"], h) @ ends["tokens" if self.tied else "output"].T
 
 
 def _embed(config: LlamaConfig, ends: PyTree, batch: Batch, split: Split) -> Array:
@@ -114,22 +114,22 @@ def _block(
     config: LlamaConfig, weights: PyTree, h: Array, batch: Batch, layer: Array, split: Split
 ) -> Array:
     dropout = Dropout(config.dropout, batch, layer, config.dropout_masks)
-    by_head = (*batch["inputs"].shape, -1, config.head_width)  # a share has only some heads
+    by_head = (*batch["inputs"].shape, -1, config.head_width)  # A shard has only some heads.
 
-    x = split.enter(_norm(config, weights["attention_norm"], h))
+    x = split.enter(_rms_norm(config, weights["attention_norm"], h))
     q, k, v = (_linear(weights[name], x).reshape(by_head) for name in ("query", "key", "value"))
-    angles = positions(batch)[..., None, None] * _frequencies(config)
+    angles = positions(batch)[..., None, None] * _rope_frequencies(config)
     heads = split.start(q.shape[2]) + jnp.arange(q.shape[2])
-    attended = split.attend(_rotated(q, angles), _rotated(k, angles), v, dropout.keep(heads))
+    attended = split.attend(_apply_rope(q, angles), _apply_rope(k, angles), v, dropout.keep(heads))
     h += dropout(_linear(weights["project"], attended.reshape(len(h), -1), split), site=1)
 
-    x = split.enter(_norm(config, weights["mlp_norm"], h))
-    wide = _gated(_linear(weights["gate"], x), _linear(weights["up"], x))
-    return h + dropout(_linear(weights["down"], wide, split), site=2)
+    x = split.enter(_rms_norm(config, weights["mlp_norm"], h))
+    hidden = _swiglu(_linear(weights["gate"], x), _linear(weights["up"], x))
+    return h + dropout(_linear(weights["down"], hidden, split), site=2)
 
 
 def _head(config: LlamaConfig, ends: PyTree, h: Array, batch: Batch, split: Split) -> Array:
-    h, targets = split.enter(_norm(config, ends["final_norm"], h)), batch["targets"]
+    h, targets = split.enter(_rms_norm(config, ends["final_norm"], h)), batch["targets"]
     table = jnp.asarray(ends["tokens" if config.tied else "output"])
     losses = ops.token_losses(h, table, targets.reshape(-1), config.vocab_size, split)
     return losses.reshape(targets.shape)
@@ -142,20 +142,20 @@ def _linear(weights: PyTree, x: Array, split: Split = WHOLE) -> Array:
     return split.leave(y)
 
 
-def _norm(config: LlamaConfig, weights: PyTree, x: Array) -> Array:
+def _rms_norm(config: LlamaConfig, weights: PyTree, x: Array) -> Array:
     """RMSNorm: divide by the root of the mean square. Nothing is subtracted or added."""
-    wide = x.astype(jnp.float32)
-    wide *= lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.norm_epsilon)
-    return wide.astype(x.dtype) * weights["scale"]
+    x32 = x.astype(jnp.float32)
+    x32 *= lax.rsqrt((x32 * x32).mean(-1, keepdims=True) + config.norm_epsilon)
+    return x32.astype(x.dtype) * weights["scale"]
 
 
 @jax.checkpoint
-def _gated(gate: Array, up: Array) -> Array:
+def _swiglu(gate: Array, up: Array) -> Array:
     return jax.nn.silu(gate) * up
 
 
-def _rotated(x: Array, angles: Array) -> Array:
-    """Turn each pair of features, one from each half of a head, by its angle.
+def _apply_rope(x: Array, angles: Array) -> Array:
+    """Rotate each pair of features, one from each half of a head, by its angle.
 
     A query's product with a key then depends only on how far apart they are.
     """
@@ -164,29 +164,30 @@ def _rotated(x: Array, angles: Array) -> Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def _frequencies(config: LlamaConfig) -> np.ndarray:
-    """How far each pair turns from one position to the next."""
-    turns = config.rope_theta ** -(np.arange(0, config.head_width, 2) / config.head_width)
-    if config.rope_scaling:  # the slow ones are slowed further, and the fast ones are left alone
-        factor, low, high, first_context = config.rope_scaling
-        left_alone = np.clip((first_context * turns / (2 * math.pi) - low) / (high - low), 0, 1)
-        turns *= left_alone + (1 - left_alone) / factor
-    return turns.astype(np.float32)
+def _rope_frequencies(config: LlamaConfig) -> np.ndarray:
+    """The angle by which each pair of features rotates from one position to the next."""
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_width, 2) / config.head_width)
+    if config.rope_scaling:  # Low frequencies are divided by the factor, and high ones are kept.
+        factor, low, high, original_length = config.rope_scaling
+        rotations = original_length * frequencies / (2 * math.pi)
+        kept = np.clip((rotations - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / factor
+    return frequencies.astype(np.float32)
 
 
 @functools.cache
 def _loss(config: LlamaConfig, unroll: bool) -> LayeredModel:
     tables = ("tokens",) if config.tied else ("tokens", "output")
-    # Megatron's cut. A share takes whole heads of keys and values, and the queries that use them.
-    cuts = {f"blocks/{name}/kernel": 2 for name in ("query", "key", "value", "gate", "up")}
-    cuts |= {f"blocks/{name}/kernel": 1 for name in ("project", "down")}
+    # Column-parallel, then row-parallel. A shard takes whole key-value heads with their queries.
+    split_axes = {f"blocks/{name}/kernel": 2 for name in ("query", "key", "value", "gate", "up")}
+    split_axes |= {f"blocks/{name}/kernel": 1 for name in ("project", "down")}
     model = LayeredModel(
         embed=functools.partial(_embed, config),
         block=functools.partial(_block, config),
         head=functools.partial(_head, config),
-        split_axes=cuts | dict.fromkeys(tables, 0),
+        split_axes=split_axes | dict.fromkeys(tables, 0),
         paddable=frozenset(tables),
         units={"heads of keys and values": config.kv_heads, "MLP columns": config.mlp_width},
         unroll=unroll,
     )
-    return lora.splittable(model) if config.lora else model
+    return lora.with_sharded_adapters(model) if config.lora else model

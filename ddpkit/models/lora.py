@@ -1,6 +1,6 @@
-"""LoRA: the weights stay frozen, and beside each block's matrix `W` two thin ones are trained.
+"""LoRA: each weight matrix `W` of the blocks is frozen, and a low-rank adapter `A @ B` is trained.
 
-A layer then computes `x @ W + (x @ A) @ B`. `B` starts at zero, so the model starts as it was.
+A layer then computes `x @ W + (x @ A) @ B`. `B` starts at zero, so the model starts unchanged.
 """
 
 from dataclasses import replace
@@ -13,11 +13,11 @@ from ddpkit._streamed import normals
 from ddpkit.models.layered import LayeredModel, Split
 from ddpkit.sharding import Batch, PyTree
 
-ROWS = 1  # the axis of a stacked matrix
+ROW_AXIS = 1  # A stacked matrix has the shape (layers, rows, columns).
 
 
 def is_adapter(name: str) -> bool:
-    """Whether a leaf is one of those that LoRA trains: pass this as `trainable=`."""
+    """Whether a parameter belongs to an adapter. Pass this function as `trainable=`."""
     return name.endswith(("lora_a", "lora_b"))
 
 
@@ -35,35 +35,38 @@ def with_adapters(params: PyTree, rank: int, seed: int = 0) -> PyTree:
 
 
 def merged(params: PyTree) -> PyTree:
-    """Plain parameters that compute the same: each `W + A @ B`, in float32."""
+    """The parameters with each adapter merged into its matrix, as `W + A @ B` in float32."""
 
-    def plain(part: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: x for name, x in part.items() if not is_adapter(name)}
-        if "lora_a" in part:
-            kept["kernel"] = part["lora_a"] @ part["lora_b"] + np.asarray(part["kernel"], "f4")
+    def plain(module: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: x for name, x in module.items() if not is_adapter(name)}
+        if "lora_a" in module:
+            kept["kernel"] = module["lora_a"] @ module["lora_b"] + np.asarray(
+                module["kernel"], "f4"
+            )
         return kept
 
-    return {**params, "blocks": {name: plain(part) for name, part in params["blocks"].items()}}
+    return {**params, "blocks": {name: plain(module) for name, module in params["blocks"].items()}}
 
 
-def splittable(model: LayeredModel) -> LayeredModel:
-    """The model, with adapters that follow their matrices under tensor parallelism.
+def with_sharded_adapters(model: LayeredModel) -> LayeredModel:
+    """The model, with its adapters sharded like their matrices under tensor parallelism.
 
-    `A` is cut with a matrix's rows and `B` with its columns. The other stays whole, and each share
-    finds only a part of its gradient.
+    A row-parallel matrix shards `A`, and a column-parallel matrix shards `B`. The other factor is
+    replicated, and passes through `split.enter`, which all-reduces its gradient.
     """
-    cuts, whole = dict(model.split_axes), {}
+    split_axes, replicated = dict(model.split_axes), {}
     for name, axis in model.split_axes.items():
         if name.endswith("/kernel"):
-            part = name.split("/")[1]
-            cut, whole[part] = ("lora_a", "lora_b") if axis == ROWS else ("lora_b", "lora_a")
-            cuts[f"blocks/{part}/{cut}"] = axis
+            module = name.split("/")[1]
+            factors = ("lora_a", "lora_b") if axis == ROW_AXIS else ("lora_b", "lora_a")
+            sharded, replicated[module] = factors
+            split_axes[f"blocks/{module}/{sharded}"] = axis
 
     def block(weights: PyTree, h: Array, batch: Batch, layer: Array, split: Split) -> Array:
         entered = {
-            part: weights[part] | {name: split.enter(weights[part][name])}
-            for part, name in whole.items()
+            module: weights[module] | {name: split.enter(weights[module][name])}
+            for module, name in replicated.items()
         }
         return model.block(weights | entered, h, batch, layer, split)
 
-    return replace(model, block=block, split_axes=cuts)
+    return replace(model, block=block, split_axes=split_axes)

@@ -1,4 +1,4 @@
-"""The named shapes of the GPT. Reading them imports no JAX."""
+"""The preset sizes of the GPT. This module does not import JAX, so `--help` stays quick."""
 
 PRESETS: dict[str, dict[str, int]] = {
     "tiny": {"layers": 4, "heads": 4, "width": 128, "context": 64},

@@ -1,4 +1,4 @@
-"""Published weights of GPT-2 and Llama, renamed and rearranged to fit our models, and back."""
+"""Convert the published weights of GPT-2 and Llama to our parameters, and back."""
 
 import contextlib
 import functools
@@ -15,11 +15,11 @@ from ddpkit.errors import UsageError, import_extra
 from ddpkit.models import _hub, lora
 from ddpkit.models._description import Description
 from ddpkit.models._hub import fetch
-from ddpkit.models._published_configs import described
+from ddpkit.models._published_configs import from_config_json
 from ddpkit.models.llama import LlamaConfig
 from ddpkit.sharding import PyTree, leaf_name, named_leaves
 
-# Our name for each part, and the published one.
+# Our name for each module, and its name in transformers.
 PARTS = {
     "tokens": "wte",
     "positions": "wpe",
@@ -52,10 +52,10 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
 def read_config(name: str) -> Any:
-    """The shape of a published model or of a config.json, or an error that names what we lack."""
+    """The configuration of a published model, or of a config.json. This fetches no weights."""
     path = _hub.file_or_fetch(str(name), "config.json")
     try:
-        return described(name, _hub.read_json(path))
+        return from_config_json(name, _hub.read_json(path))
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, OverflowError) as error:
@@ -77,13 +77,13 @@ def read_params(name: str, config: Description) -> PyTree:
 
 
 def stream_params(name: str, config: Description) -> PyTree:
-    """`read_params`, checked now and read later: a block at a time, as `strategy.place` asks."""
+    """`read_params`, but lazy: shapes are checked now, and `strategy.place` reads the values."""
     stored = _stored_arrays(name)
     if config.tied and _OUTPUT_HEAD in stored and not _has_own_output_head(stored, config):
         # Tied weights may be stored under either name, or under both.
-        stored.setdefault(_keys("tokens", config)[0], stored.pop(_OUTPUT_HEAD))
+        stored.setdefault(_published_names("tokens", config)[0], stored.pop(_OUTPUT_HEAD))
     try:
-        params = _renamed(stored.pop, config)
+        params = _to_params(stored.pop, config)
     except (KeyError, ValueError) as error:
         raise UsageError(
             f"the weights of {name} are damaged, or do not fit its config.json ({error!r}): "
@@ -100,7 +100,7 @@ def stream_params(name: str, config: Description) -> PyTree:
 
 def convert(published: Callable[[str], np.ndarray], config: Description) -> PyTree:
     """Our parameters, from a function that gives each published array by its name."""
-    return jax.tree.map(np.asarray, _renamed(published, config))
+    return jax.tree.map(np.asarray, _to_params(published, config))
 
 
 def as_published(params: PyTree, config: Any) -> dict[str, np.ndarray]:
@@ -109,32 +109,37 @@ def as_published(params: PyTree, config: Any) -> dict[str, np.ndarray]:
     plain = replace(config, lora=0) if is_llama else replace(config, lora=0, bias=True)
     for name, wanted in named_leaves(plain.shapes()).items():
         x = np.asarray(ours[name] if name in ours else np.zeros(wanted.shape), np.float32)
-        for key, row in zip(_keys(name, config), x if "blocks/" in name else [x], strict=True):
-            if "/qkv/" in name:  # all queries, all keys, all values
+        rows = x if "blocks/" in name else [x]
+        for key, row in zip(_published_names(name, config), rows, strict=True):
+            if "/qkv/" in name:  # This undoes `by_head`.
                 row = row.reshape(*row.shape[:-1], config.heads, 3, -1).swapaxes(-3, -2)
                 row = row.reshape(wanted.shape[1:])
             prefix = "" if key == _OUTPUT_HEAD else "model." if is_llama else "transformer."
-            arrays[prefix + key] = np.ascontiguousarray(row.T if _is_turned(name, config) else row)
+            arrays[prefix + key] = np.ascontiguousarray(
+                row.T if _is_transposed(name, config) else row
+            )
     return arrays
 
 
 def by_head(qkv: np.ndarray, heads: int) -> np.ndarray:
-    """Published columns are all queries, all keys, all values. Ours go head by head."""
+    """Reorder the last axis from the published (3, heads, features) to (heads, 3, features)."""
     return qkv.reshape(*qkv.shape[:-1], 3, heads, -1).swapaxes(-3, -2).reshape(qkv.shape)
 
 
-def _renamed(published: Callable[[str], Any], config: Any) -> PyTree:
+def _to_params(published: Callable[[str], Any], config: Any) -> PyTree:
+    """Rename, transpose and stack the published arrays. The blocks' arrays are read lazily."""
+
     def layers(name: str, arrays: list[Any]) -> Iterator[np.ndarray]:
         for x in map(np.asarray, arrays):
-            x = x.T if _is_turned(name, config) else x
+            x = x.T if _is_transposed(name, config) else x
             yield (by_head(x, config.heads) if "/qkv/" in name else x)[None]
 
     def leaf(path: Any, wanted: jax.ShapeDtypeStruct) -> Any:
-        name, keys = leaf_name(path), _keys(leaf_name(path), config)
+        name, keys = leaf_name(path), _published_names(leaf_name(path), config)
         arrays, stacked = [published(key) for key in keys], name.startswith("blocks/")
         if name == "positions":
             arrays = [np.asarray(arrays[0])[: config.reach]]
-        needed = wanted.shape[stacked:][:: -1 if _is_turned(name, config) else 1]
+        needed = wanted.shape[stacked:][:: -1 if _is_transposed(name, config) else 1]
         for key, x in zip(keys, arrays, strict=True):
             if x.shape != needed:
                 raise ValueError(f"{key} has shape {x.shape}, not {needed}")
@@ -145,8 +150,8 @@ def _renamed(published: Callable[[str], Any], config: Any) -> PyTree:
     return jax.tree.map_with_path(leaf, replace(config, lora=0).shapes())
 
 
-def _keys(name: str, config: Description) -> list[str]:
-    """The published names of a leaf: one for each layer, if it is a stack."""
+def _published_names(name: str, config: Description) -> list[str]:
+    """The published names of one of our parameters. A stacked parameter has one for each layer."""
     if name == "output":
         return [_OUTPUT_HEAD]
     parts, stack = (LLAMA_PARTS, "layers") if isinstance(config, LlamaConfig) else (PARTS, "h")
@@ -157,14 +162,14 @@ def _keys(name: str, config: Description) -> list[str]:
     return [f"{parts[words[0]]}.{kind}"]
 
 
-def _is_turned(name: str, config: Description) -> bool:
-    """Llama's matrices are published as (outputs, inputs). GPT-2's are as ours."""
+def _is_transposed(name: str, config: Description) -> bool:
+    """A Llama's matrices are published as (outputs, inputs). Ours and GPT-2's are the reverse."""
     return isinstance(config, LlamaConfig) and name.endswith("kernel")
 
 
 def _has_own_output_head(stored: dict[str, Streamed], config: Description) -> bool:
     """Whether both an output head and an embedding table are stored, and they differ."""
-    head, table = stored.get(_OUTPUT_HEAD), stored.get(_keys("tokens", config)[0])
+    head, table = stored.get(_OUTPUT_HEAD), stored.get(_published_names("tokens", config)[0])
     if head is None or table is None:
         return False
     return head.shape != table.shape or not all(map(np.array_equal, head.blocks(), table.blocks()))
@@ -174,7 +179,7 @@ def _stored_arrays(name: str) -> dict[str, Streamed]:
     """Every array in the model's files, not yet read, by its name without the model's prefix."""
     stored = {}
     for path in _weight_files(str(name)):
-        with _opened(path) as file:
+        with _open_safetensors(path) as file:
             parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             for key, part in parts.items():
                 if key.endswith(_BUFFERS):
@@ -185,7 +190,7 @@ def _stored_arrays(name: str) -> dict[str, Streamed]:
                         "that is not quantized, in float32, float16 or bfloat16"
                     )
                 short = key.removeprefix("transformer.").removeprefix("model.")
-                stored[short] = Streamed(tuple(part.get_shape()), _blocks_of(path, key))
+                stored[short] = Streamed(tuple(part.get_shape()), _block_reader(path, key))
     return stored
 
 
@@ -201,19 +206,20 @@ def _weight_files(name: str) -> list[Path]:
     return [fetch(name, file) for file in files]
 
 
-def _blocks_of(path: Path, key: str) -> Callable[[], Iterator[np.ndarray]]:
+def _block_reader(path: Path, key: str) -> Callable[[], Iterator[np.ndarray]]:
     def blocks() -> Iterator[np.ndarray]:
-        with _opened(path) as file:
+        with _open_safetensors(path) as file:
             shape = tuple(file.get_slice(key).get_shape())
         for start, stop in row_ranges(shape):
-            with _opened(path) as file:  # anew each time, since what was read stays in its map
+            # The file is opened again for each block, so that its memory map releases the last one.
+            with _open_safetensors(path) as file:
                 yield file.get_slice(key)[start:stop]
 
     return blocks
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_safetensors(path: Path) -> Iterator[Any]:
     safetensors = import_extra("safetensors", "gpt2")
     try:
         with safetensors.safe_open(path, "np") as file:

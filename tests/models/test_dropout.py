@@ -133,5 +133,5 @@ def test_threefry_masks_are_those_of_version_0_1():
 def test_mistakes():
     with pytest.raises(UsageError, match="use hash or threefry"):
         GPTConfig(11, 1, 1, 8, 4, dropout_masks="philox")
-    with pytest.raises(UsageError, match="cannot be cut along a sequence"):
+    with pytest.raises(UsageError, match="cannot be sharded along the sequence"):
         masks(KEYS, scheme="threefry", positions=np.arange(8))
