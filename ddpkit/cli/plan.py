@@ -14,8 +14,8 @@ from ddpkit.models.presets import PRESETS
 from ddpkit.training.config import TrainConfig, flag
 
 GPT2_VOCABULARY = 50257
-PUBLISHED_CONTEXT = 2048  # at most, by default: few train on the 131,072 that a model may allow
-_SHARE_OF_PEAK = 0.4  # a round figure for what training sustains
+MAX_DEFAULT_CONTEXT = 2048  # Few people train on the 131,072 tokens that a model may allow.
+_MFU = 0.4  # the model FLOPs utilization: the fraction of a GPU's peak that training sustains
 
 
 @with_settings("layers", "heads", "width", "context", "lora", "text_field", "tokenizer")
@@ -26,7 +26,7 @@ def plan(
         option("tiny, small, gpt2, gpt2-medium, a published model or a config.json.", "NAME"),
     ] = None,
     params: Annotated[float | None, option("A parameter count, such as 7.5e9, instead.")] = None,
-    devices: Annotated[int, typer.Option(metavar="N", help="Devices in all.")] = 8,
+    devices: Annotated[int, typer.Option(metavar="N", help="The world size.")] = 8,
     memory: Annotated[float, typer.Option(metavar="GB", help="One device's memory.")] = 16,
     gpu: Annotated[
         str | None, option(f"{either(GPUS)}, in place of --memory. It sets the speeds too.", "NAME")
@@ -36,7 +36,7 @@ def plan(
     ] = "float32",
     optimizer: Annotated[str, typer.Option(metavar="adamw|sgd", help="The optimizer.")] = "adamw",
     batch_size: Annotated[
-        int | None, option("Examples a step.  [default: 16, or the next multiple of the devices]")
+        int | None, option("The global batch.  [default: 16, or the next multiple of the devices]")
     ] = None,
     data: Annotated[
         str | None, option("The text to train on, whose characters are the tokens.", "NAME|FILE")
@@ -44,7 +44,9 @@ def plan(
     vocab_size: Annotated[
         int | None, option("Tokens.  [default: those of the text; 50257 for GPT-2 without --data]")
     ] = None,
-    tflops: Annotated[float | None, option("One device's speed.  [default: 100]", "X")] = None,
+    tflops: Annotated[
+        float | None, option("One device's sustained TFLOP/s.  [default: 100]", "X")
+    ] = None,
     link: Annotated[
         float | None, option("A device's bandwidth within its machine.  [default: 100]", "GB/S")
     ] = None,
@@ -69,9 +71,9 @@ def plan(
     if gpu is not None:
         if getattr(invocation.get_parameter_source("memory"), "name", "") == "COMMANDLINE":
             raise UsageError(f"--gpu {gpu} decides the memory: leave out --memory, or --gpu")
-        card = find_gpu(gpu)
-        sustained = round(_SHARE_OF_PEAK * card.peak_flops(precision) / 1e12, 1)
-        memory, speeds = card.memory_gb, {"tflops": sustained, "link": card.link_gb_per_s} | speeds
+        spec = find_gpu(gpu)
+        sustained = round(_MFU * spec.peak_flops(precision) / 1e12, 1)
+        memory, speeds = spec.memory_gb, {"tflops": sustained, "link": spec.link_gb_per_s} | speeds
 
     from ddpkit.costs.plan import plan as make_plan
     from ddpkit.costs.step import Hardware
@@ -84,7 +86,7 @@ def plan(
     for setting in sorted(settings.keys() & {"text_field", "tokenizer"}):
         more_flags += [flag(setting), settings[setting]]
     result = make_plan(
-        _described(name, vocab_size, data, settings) if params is None else params,
+        _model_config(name, vocab_size, data, settings) if params is None else params,
         devices,
         memory,
         precision=precision,
@@ -104,7 +106,10 @@ def plan(
     print(json.dumps(result.as_json(), indent=2) if as_json else result)
 
 
-def _described(name: str, vocab_size: int | None, data: str | None, given: dict[str, Any]) -> Any:
+def _model_config(
+    name: str, vocab_size: int | None, data: str | None, given: dict[str, Any]
+) -> Any:
+    """The configuration of a preset or of a published model, with the flags applied."""
     from ddpkit.models._hub import is_hub_name
     from ddpkit.models.pretrained import read_config
     from ddpkit.training.model import describe
@@ -118,7 +123,7 @@ def _described(name: str, vocab_size: int | None, data: str | None, given: dict[
             f"there is no model called {name!r}: use {either(PRESETS)}, a name on the Hugging Face "
             "Hub, a folder or a config.json"
         )
-    given = {"context": min(read_config(name).context, PUBLISHED_CONTEXT), **given}
+    given = {"context": min(read_config(name).context, MAX_DEFAULT_CONTEXT), **given}
     return describe(TrainConfig(init_from=name, **given))
 
 

@@ -14,8 +14,8 @@ from ddpkit.errors import UsageError, either
 from ddpkit.options import Options
 from ddpkit.training.config import TrainConfig
 
-_SHAPE = ("layers", "heads", "width", "context")
-_STEP = (
+_MODEL_FLAGS = ("layers", "heads", "width", "context")
+_STEP_FLAGS = (
     "data",
     "text_field",
     "tokenizer",
@@ -30,7 +30,7 @@ _STEP = (
 )
 
 
-@with_settings(*_SHAPE, *_STEP, *(each.name for each in fields(Options)))
+@with_settings(*_MODEL_FLAGS, *_STEP_FLAGS, *(each.name for each in fields(Options)))
 def rehearse(
     gpu: Annotated[str, typer.Option(metavar="NAME", help=f"{either(GPUS)}.")] = "H100",
     devices: Annotated[int | None, option("GPUs in all.  [default: 8, or those of --mesh]")] = None,
@@ -39,7 +39,7 @@ def rehearse(
     **given: Any,
 ) -> None:
     """Compile a step of `train` for GPUs that you need not have: its memory and its traffic."""
-    card, config = find_gpu(gpu), TrainConfig(**given, devices=devices)
+    spec, config = find_gpu(gpu), TrainConfig(**given, devices=devices)
     if vocab_size is not None and given.keys() & {"data", "tokenizer", "init_from"}:
         raise UsageError(
             "--data, --tokenizer and --init-from decide the vocabulary: leave out --vocab-size"
@@ -48,12 +48,12 @@ def rehearse(
     import jax
 
     from ddpkit.costs._absent import absent_gpus
-    from ddpkit.costs.rehearsal import _rehearsed
+    from ddpkit.costs.rehearsal import rehearse_strategy
     from ddpkit.training.model import describe, frozen_in
     from ddpkit.training.runs import make_strategy
 
-    jax.config.update("jax_platforms", "cpu")  # a real GPU would only be in the way
-    gpus = absent_gpus(card, devices or (math.prod(config.mesh.values()) if config.mesh else 8))
+    jax.config.update("jax_platforms", "cpu")  # Leave any real GPU and its memory alone.
+    gpus = absent_gpus(spec, devices or (math.prod(config.mesh.values()) if config.mesh else 8))
     model = describe(config, vocab_size)
     tokens = jax.ShapeDtypeStruct((config.batch_size, model.context), "int32")
     batch = {"inputs": tokens, "targets": tokens}
@@ -62,5 +62,7 @@ def rehearse(
     strategy = make_strategy(config, model, gpus)
     if sys.stderr.isatty():
         print("Compiling...", file=sys.stderr)
-    result = _rehearsed(strategy, card, frozen_in(strategy.half, model, model.shapes()), batch)
+    result = rehearse_strategy(
+        strategy, spec, frozen_in(strategy.half, model, model.shapes()), batch
+    )
     print(json.dumps(result.as_json(), indent=2) if as_json else result)

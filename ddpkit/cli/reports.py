@@ -7,7 +7,7 @@ from typing import Any
 
 
 def publish(name: str, result: Any, picture: Any, out: Path, as_json: bool) -> None:
-    """Print first, so that a folder that cannot be written loses no measurement."""
+    """Print the result, then save it. In that order, an unwritable folder loses no measurement."""
     text = json.dumps(result.as_json(), indent=2)
     print(text if as_json else result)
     out.mkdir(parents=True, exist_ok=True)

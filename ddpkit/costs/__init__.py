@@ -1,1 +1,1 @@
-"""Memory and traffic: predicted on paper, and read from compiled programs."""
+"""Memory and traffic: predicted by formulas, and read from compiled programs."""

@@ -1,4 +1,4 @@
-"""GPUs that are not there. NVIDIA's compiler can plan for them, though nothing can run on them."""
+"""Compile-only GPU devices: XLA compiles for them ahead of time, and nothing can run on them."""
 
 import importlib
 import platform
@@ -15,10 +15,10 @@ from ddpkit.costs.gpus import GPU
 from ddpkit.devices import Device
 from ddpkit.errors import CompilerMissing, UsageError
 
-MACHINE_SIZE = 8  # GPUs in one machine, where there are more than these in all
-_MOST = 2**14
+MACHINE_SIZE = 8  # A multiple of this many GPUs is taken as machines of this size.
+_MAX_GPUS = 2**14
 
-# XLA's description of a card. What is not filled in is the same on all of them, or nearly.
+# XLA's target configuration for a GPU. The fixed values are the same, or nearly, on all our GPUs.
 _TARGET = """
 gpu_device_info {{
   threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: {threads}
@@ -38,18 +38,20 @@ device_description_str: "NVIDIA {gpu.name}"
 
 
 def absent_gpus(gpu: GPU, count: int) -> list[Device]:
-    """`count` cards that can be compiled for."""
-    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= _MOST:
-        raise UsageError(f"devices is {count!r:.80}: give the number of GPUs, from 1 to {_MOST:,}")
+    """`count` compile-only devices that stand for such GPUs."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= _MAX_GPUS:
+        raise UsageError(
+            f"devices is {count!r:.80}: give the number of GPUs, from 1 to {_MAX_GPUS:,}"
+        )
     machines = count // MACHINE_SIZE if count % MACHINE_SIZE == 0 else 1
-    asked = {"target_config": _target(gpu), "topology": f"1x{machines}x{count // machines}"}
-    jax.devices()  # JAX chooses its real devices first, and never tries to start the absent ones
+    topology = {"target_config": _target(gpu), "topology": f"1x{machines}x{count // machines}"}
+    jax.devices()  # JAX picks its real backend first, so that it never tries to start this one.
     plugin = _plugin()
     try:
-        return topologies.get_topology_desc(platform="cuda", **asked).devices
-    except NotImplementedError:  # JAX has turned the plugin down for want of CUDA's libraries
+        return topologies.get_topology_desc(platform="cuda", **topology).devices
+    except NotImplementedError:  # JAX skipped the plugin, because CUDA's libraries are missing.
         _cuda_plugin.load(plugin)
-        return topologies.get_topology_desc(platform="cuda", **asked).devices
+        return topologies.get_topology_desc(platform="cuda", **topology).devices
 
 
 def _target(gpu: GPU) -> str:
@@ -68,7 +70,7 @@ def _target(gpu: GPU) -> str:
 
 
 def _plugin() -> str:
-    """The name of the module that holds the compiler."""
+    """The module name of JAX's CUDA plugin, which holds the compiler."""
     if sys.platform != "linux":
         raise CompilerMissing(
             f"a rehearsal needs NVIDIA's compiler, which JAX has for Linux and not for "

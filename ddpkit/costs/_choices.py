@@ -1,4 +1,4 @@
-"""The ways to train one model on some devices, and what each costs on paper."""
+"""The planner's search: every parallel configuration for a model, and its modelled cost."""
 
 import itertools
 import math
@@ -11,8 +11,8 @@ from ddpkit.costs.footprint import (
     MOMENTS,
     Arrangement,
     Memory,
-    model_arrays,
     model_memory,
+    model_param_sizes,
     state_memory,
 )
 from ddpkit.costs.step import Hardware, bubble, bytes_sent, step_seconds
@@ -22,9 +22,9 @@ from ddpkit.models._description import Description
 GB = 1e9
 DATA_PARALLEL = ("ddp", "zero1", "zero2", "zero3")
 SIMPLEST_FIRST = ("single", *DATA_PARALLEL, "tensor", "1f1b", "gpipe", "hybrid")
-SMALLEST_DEFAULT_BATCH = 16  # as in `ddpkit train`
-FEWEST_TOKENS = 1024  # of a sequence on each device; with fewer, a ring waits for its links
-MOST_DEVICES = 2**20
+MIN_DEFAULT_BATCH = 16  # as in `ddpkit train`
+MIN_RING_TOKENS = 1024  # With a shorter shard of the sequence, ring attention waits for its links.
+MAX_DEVICES = 2**20
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class Choice:
     def label(self) -> str:
         """The strategy, with its mesh and its ZeRO stage if the name does not imply them."""
         zero = f" zero={self.how.zero}" if self.how.zero else ""
-        return f"{self.how.strategy} {_written(self.options.get('mesh', ''))}{zero}".strip()
+        mesh = _as_flag_value(self.options.get("mesh", ""))
+        return f"{self.how.strategy} {mesh}{zero}".strip()
 
     @property
     def command(self) -> str:
@@ -72,11 +73,11 @@ class Choice:
         words = ["ddpkit", "train", *self.model_flags, "--strategy", how.strategy]
         words += ["--devices", str(how.devices), "--batch-size", str(how.batch_size)]
         for name, value in self.options.items():
-            words += [f"--{name}"] if value is True else [f"--{name}", _written(value)]
+            words += [f"--{name}"] if value is True else [f"--{name}", _as_flag_value(value)]
         return shlex.join(words)
 
     def as_json(self) -> dict[str, Any]:
-        how, memory, shaped = self.how, self.memory, self.seconds is not None
+        how, memory, has_shape = self.how, self.memory, self.seconds is not None
         return {
             "strategy": how.strategy,
             "state_gb": memory.state / GB,
@@ -85,8 +86,8 @@ class Choice:
             "parameters_gb": memory.parameters / GB,
             "gradients_gb": memory.gradients / GB,
             "optimizer_gb": memory.optimizer / GB,
-            "activations_gb": memory.activations / GB if shaped else None,
-            "buffers_gb": memory.buffers / GB if shaped else None,
+            "activations_gb": memory.activations / GB if has_shape else None,
+            "buffers_gb": memory.buffers / GB if has_shape else None,
             "traffic_gb": self.bytes_sent / GB,
             "step_seconds": self.seconds,
             "bubble": bubble(how),
@@ -98,7 +99,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Problem:
-    """What there is to train, and on what."""
+    """The planner's input: a model, the hardware, and the settings that are not searched."""
 
     model: Description | int
     devices: int
@@ -114,7 +115,7 @@ class Problem:
     @property
     def base(self) -> Arrangement:
         """Plain data parallelism, of which every other arrangement is a variation."""
-        evenly = self.devices * -(-SMALLEST_DEFAULT_BATCH // self.devices)
+        evenly = self.devices * -(-MIN_DEFAULT_BATCH // self.devices)
         return Arrangement(
             data=self.devices,
             batch_size=self.batch_size or evenly,
@@ -126,7 +127,7 @@ class Problem:
     def params(self) -> int:
         if isinstance(self.model, int):
             return self.model
-        return sum(array.whole for array in model_arrays(self.model, self.base))
+        return sum(size.gathered for size in model_param_sizes(self.model, self.base))
 
     def choices(self) -> list[Choice]:
         """Each strategy and mesh with the settings that suit it best, best first."""
@@ -148,31 +149,33 @@ class Problem:
         base, n, model = self.base, self.devices, self.model
         for name in DATA_PARALLEL if n > 1 else ("single",):
             yield replace(base, strategy=name)
-        if isinstance(model, int):  # tensor and pipeline parallelism depend on the model's shape
+        if isinstance(model, int):  # Tensor and pipeline parallelism need the model's shape.
             return
-        shares = divisors(math.gcd(*model.loss().units.values()))
-        for tensor, stage in itertools.product(shares, range(1, model.layers + 1)):
+        tensor_sizes = divisors(math.gcd(*model.loss().units.values()))
+        for tensor, stage in itertools.product(tensor_sizes, range(1, model.layers + 1)):
             if tensor * stage == 1 or n % (tensor * stage):
                 continue
             how = replace(base, data=n // (tensor * stage), tensor=tensor, stage=stage)
             if stage == n:
-                yield from (
-                    replace(how, strategy=name, schedule=name) for name in ("1f1b", "gpipe")
-                )
+                for name in ("1f1b", "gpipe"):
+                    yield replace(how, strategy=name, schedule=name)
             else:
                 name = "tensor" if tensor == n else "hybrid"
                 how = replace(how, strategy=name, schedule="1f1b" if stage > 1 else None)
-                stages = range(4 if self.combine_zero and how.data > 1 else 1)
-                yield from (replace(how, zero=zero) for zero in stages)
-        rings = [p for p in divisors(n)[1:] if p * FEWEST_TOKENS <= model.context]
-        for tensor, context in itertools.product(shares, rings if self.cut_sequences else ()):
+                zero_stages = range(4 if self.combine_zero and how.data > 1 else 1)
+                yield from (replace(how, zero=zero) for zero in zero_stages)
+        if not self.cut_sequences:
+            return
+        context_sizes = [p for p in divisors(n)[1:] if p * MIN_RING_TOKENS <= model.context]
+        for tensor, context in itertools.product(tensor_sizes, context_sizes):
             if n % (tensor * context) == 0:
                 mesh: Any = {"data": n // (tensor * context), "tensor": tensor, "context": context}
-                stages = range(4 if self.combine_zero and mesh["data"] > 1 else 1)
-                yield from (replace(base, strategy="hybrid", zero=zero, **mesh) for zero in stages)
+                zero_stages = range(4 if self.combine_zero and mesh["data"] > 1 else 1)
+                how = replace(base, strategy="hybrid", **mesh)
+                yield from (replace(how, zero=zero) for zero in zero_stages)
 
     def _settings(self, how: Arrangement) -> Iterator[Arrangement]:
-        """The ways to trade time for memory: cutting the batch into pieces, and recomputing."""
+        """The ways to trade time for memory: microbatches, accumulation and recomputation."""
         if isinstance(self.model, int):
             yield how
             return
@@ -180,7 +183,7 @@ class Problem:
         if how.schedule:
             variants = [replace(how, microbatches=count) for count in divisors(examples)]
         else:
-            counts = divisors(how.batch_size)  # `ddpkit train` takes no others
+            counts = divisors(how.batch_size)  # `ddpkit train` accepts only divisors.
             last = next(count for count in counts if count >= examples)
             variants = [replace(how, accumulate=count) for count in counts if count <= last]
         yield from variants
@@ -190,13 +193,13 @@ class Problem:
 def _rank(choice: Choice) -> tuple[Any, ...]:
     how = choice.how
     cost = choice.bytes_sent if choice.seconds is None else choice.seconds
-    # Three digits are more than the model deserves, and let the simpler of two equals win.
+    # The model is not accurate to three digits, and rounding lets the simpler of two equals win.
     first = float(f"{cost:.3g}") if choice.fits else choice.memory.total
     simplicity = SIMPLEST_FIRST.index(how.strategy), how.zero, how.remat, how.accumulate
     return not choice.fits, first, *simplicity
 
 
-def _written(value: Any) -> str:
+def _as_flag_value(value: Any) -> str:
     if isinstance(value, dict):
         return ",".join(f"{axis}={size}" for axis, size in value.items())
     return str(value)

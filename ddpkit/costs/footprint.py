@@ -1,10 +1,10 @@
-"""What a training step holds on one device, worked out on paper. Nothing here needs a device."""
+"""Formulas for the memory of a training step on one device. Nothing here needs a device."""
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpkit.errors import UsageError, either
 from ddpkit.models._description import Description
@@ -12,10 +12,12 @@ from ddpkit.models.layered import LayeredModel, is_stacked
 from ddpkit.options import PRECISIONS
 from ddpkit.sharding import named_leaves
 from ddpkit.strategies.partition import partition
-from ddpkit.strategies.zero import zero_axis
+from ddpkit.strategies.technique import Parameter
+from ddpkit.strategies.tensor import tensor_parallel
+from ddpkit.strategies.zero import zero3
 
 ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3, "fsdp": 3}
-MOMENTS = {"adamw": 2, "sgd": 0}  # the float32 numbers that an optimizer keeps for each parameter
+MOMENTS = {"adamw": 2, "sgd": 0}  # the optimizer's float32 values per parameter
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,11 @@ class Memory:
     gradients: int
     optimizer: int  # with the float32 master weights of mixed precision
     activations: int = 0
-    buffers: int = 0  # weights fetched, gradients not yet scattered, and sums being accumulated
+    buffers: int = 0  # all-gathered weights, unsharded gradients, and accumulated gradients
 
     @property
     def state(self) -> int:
-        """What the ZeRO paper calls the model's state."""
+        """What the ZeRO paper calls the model states."""
         return self.parameters + self.gradients + self.optimizer
 
     @property
@@ -40,13 +42,13 @@ class Memory:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """A strategy, with all the settings that decide what a step costs."""
+    """A parallel configuration: a strategy, with all the settings that decide a step's cost."""
 
     strategy: str = "ddp"
-    data: int = 1  # these three are the devices along each axis of the mesh
-    tensor: int = 1
-    stage: int = 1
-    batch_size: int = 1
+    data: int = 1  # the data-parallel size
+    tensor: int = 1  # the tensor-parallel size
+    stage: int = 1  # the pipeline-parallel size
+    batch_size: int = 1  # the global batch size
     accumulate: int = 1
     microbatches: int = 1
     schedule: str | None = None  # None without a pipeline
@@ -54,7 +56,7 @@ class Arrangement:
     precision: str = "float32"
     moments: float = MOMENTS["adamw"]
     zero: int = 0  # the ZeRO stage, where the strategy's name does not say it
-    context: int = 1  # the devices along a fourth axis, which cuts each sequence
+    context: int = 1  # the context-parallel size
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -82,108 +84,128 @@ class Arrangement:
 
     @property
     def examples(self) -> int:
-        """How many examples a device works on at once, padding included."""
+        """The microbatch size on one device, padding included."""
         return -(-self.batch_size // (self.data * self.accumulate * self.microbatches))
 
 
-class Array(NamedTuple):
-    """One array of parameters, counted in numbers."""
+class ParamSize(NamedTuple):
+    """The size of one parameter on one device, in elements."""
 
-    whole: int  # under ZeRO, what it gathers: only a share, if other axes cut the array too
-    part: int  # on one device, with padding; `whole` again if the array is not cut
-    layers: int  # of which a device holds a part; 0 outside the blocks
+    gathered: int  # after ZeRO's all-gather, when tensor and pipeline parallelism still shard it
+    shard: int  # after all sharding, with padding
+    layers: int  # how many layers the device holds, or 0 for a parameter outside the blocks
     frozen: bool = False
 
 
-def cut_arrays(
+def param_sizes(
     shapes: Mapping[str, tuple[int, ...]], model: object, how: Arrangement
-) -> list[Array]:
-    """The parameters, by name, as `how` cuts them. `model` is their `loss_fn`."""
-    arrays = []
+) -> list[ParamSize]:
+    """Each parameter's size, as the techniques would shard it. `model` is the `loss_fn`."""
+    techniques = [
+        (tensor_parallel(), how.tensor if isinstance(model, LayeredModel) else 1),
+        (zero3(), how.data if how.zero_stage else 1),  # Every ZeRO stage shards in the same way.
+    ]
+    sizes = []
     for name, shape in shapes.items():
-        stacked, part, taken = is_stacked(model, name), list(shape), []
-        if isinstance(model, LayeredModel):
-            if how.tensor > 1 and (axis := model.split_axes.get(name)) is not None:
-                part[axis], taken = -(-part[axis] // how.tensor), [axis]
-            if stacked and model.layer_costs is not None:
-                part[0] = max(partition(model.layer_costs, how.stage))
-            elif stacked:
-                part[0] = -(-shape[0] // how.stage)
-        whole = math.prod(part if how.zero_stage else shape)
-        if how.zero_stage and (axis := zero_axis(shape, how.data, stacked, taken)) is not None:
-            part[axis] = -(-shape[axis] // how.data)
-        arrays.append(Array(whole, math.prod(part), part[0] if stacked else 0))
-    return arrays
+        stacked, shard = is_stacked(model, name), list(shape)
+        if stacked:
+            shard[0] = _layers_of_largest_stage(model, shape[0], how.stage)
+        taken: tuple[int, ...] = ()
+        for technique, devices in techniques:
+            gathered = math.prod(shard)  # ZeRO comes last, so this ends as the size before ZeRO.
+            leaf = Parameter(name, shape, stacked, taken, model, technique.axis, devices, _ignore)
+            if devices > 1 and (cut := technique.cut(leaf)):
+                shard[cut.axis], taken = max(cut.sizes), (*taken, cut.axis)
+        sizes.append(ParamSize(gathered, math.prod(shard), shard[0] if stacked else 0))
+    return sizes
 
 
-def model_arrays(model: Description, how: Arrangement) -> list[Array]:
-    """A model's parameters, as `how` cuts them."""
-    return [*_model_arrays(model, how.data, how.tensor, how.stage, how.zero_stage)]
+def model_param_sizes(model: Description, how: Arrangement) -> tuple[ParamSize, ...]:
+    """`param_sizes` of a model's trained and frozen parameters."""
+    mesh: Any = {"data": how.data, "tensor": how.tensor, "stage": how.stage}
+    return _model_param_sizes(model, Arrangement("hybrid", zero=how.zero_stage, **mesh))
 
 
-@functools.lru_cache(64)  # a plan asks again for each setting that it tries on a mesh
-def _model_arrays(model: Description, data: int, tensor: int, stage: int, zero: int) -> list[Array]:
-    how = Arrangement(data=data, tensor=tensor, stage=stage, zero=zero)
+@functools.lru_cache(64)  # The planner asks again for each setting that it tries on a mesh.
+def _model_param_sizes(model: Description, how: Arrangement) -> tuple[ParamSize, ...]:
     shapes, is_trained = _shapes(model), model.trainable or (lambda _: True)
     trained = {name: shape for name, shape in shapes.items() if is_trained(name)}
     frozen = {name: shape for name, shape in shapes.items() if name not in trained}
-    # Stages 1 and 2 cut only what a frozen weight does not have.
-    kept = cut_arrays(frozen, model.loss(), how if how.zero_stage == 3 else replace(how, data=1))
-    return cut_arrays(trained, model.loss(), how) + [array._replace(frozen=True) for array in kept]
-
-
-def state_memory(params: int, how: Arrangement, part: int | None = None) -> Memory:
-    """The ZeRO paper's arithmetic. `part` is one device's share of whatever is split."""
-    if part is None:
-        part = -(-params // (how.data if how.zero_stage else how.tensor * how.stage))
-    master = how.itemsize < 4
-    return Memory(
-        parameters=how.itemsize * (params if how.zero_stage in (1, 2) else part),
-        gradients=how.itemsize * (params if how.zero_stage == 1 else part),
-        optimizer=round(4 * (master + how.moments) * part),
+    # ZeRO-1 and ZeRO-2 shard only optimizer state and gradients, and frozen weights have neither.
+    for_frozen = how if how.zero_stage == 3 else replace(how, data=1)
+    return (
+        *param_sizes(trained, model.loss(), how),
+        *(size._replace(frozen=True) for size in param_sizes(frozen, model.loss(), for_frozen)),
     )
 
 
-def weights_memory(arrays: list[Array], how: Arrangement) -> Memory:
-    """Everything that grows with the parameters: their state, and the step's buffers."""
-    trained = [a for a in arrays if not a.frozen]
-    memory = state_memory(sum(a.whole for a in trained), how, sum(a.part for a in trained))
-    if any(a.layers for a in arrays):  # one block at a time, and all that lies outside the blocks
-        in_use = sum(a.whole // max(a.layers, 1) for a in arrays)
+def state_memory(params: int, how: Arrangement, shard: int | None = None) -> Memory:
+    """The ZeRO paper's formulas, for `params` parameters of which one device holds `shard`."""
+    stage, itemsize = how.zero_stage, how.itemsize
+    if shard is None:
+        shard = -(-params // (how.data if stage else how.tensor * how.stage))
+    has_master_weights = itemsize < 4
+    return Memory(
+        parameters=itemsize * (params if stage in (1, 2) else shard),
+        gradients=itemsize * (params if stage == 1 else shard),
+        optimizer=round(4 * (has_master_weights + how.moments) * shard),
+    )
+
+
+def weights_memory(sizes: Sequence[ParamSize], how: Arrangement) -> Memory:
+    """Everything that grows with the parameters: the model states, and the step's buffers."""
+    trained = [size for size in sizes if not size.frozen]
+    gathered, shard = sum(size.gathered for size in trained), sum(size.shard for size in trained)
+    memory = state_memory(gathered, how, shard)
+    if any(size.layers for size in sizes):  # One block is in use, and all that is outside blocks.
+        in_use = sum(size.gathered // max(size.layers, 1) for size in sizes)
     else:
-        in_use = max((a.whole for a in arrays), default=0)
-    # Stage 2 holds the whole gradient of what is in use, and stage 3 its weights as well.
+        in_use = max((size.gathered for size in sizes), default=0)
+    # ZeRO-2 holds the unsharded gradient of the parameters in use, and ZeRO-3 also their weights.
     buffers = max(how.zero_stage - 1, 0) * in_use * how.itemsize
-    if how.accumulate > 1 or how.schedule:  # a float32 sum, beside the piece's own gradient
+    if how.accumulate > 1 or how.schedule:  # Gradients are accumulated in float32.
         buffers += 4 * memory.gradients // how.itemsize
-    frozen = sum(a.part for a in arrays if a.frozen) * how.itemsize
+    frozen = sum(size.shard for size in sizes if size.frozen) * how.itemsize
     return replace(memory, parameters=memory.parameters + frozen, buffers=buffers)
 
 
 def model_activations(config: Description, how: Arrangement) -> int:
-    """The bytes of a model's activations at their peak, without dropout. This is an estimate."""
-    rows = config.heads * config.context  # a token's attention weights
-    split, tile = config.costs.split_numbers, 0.0
-    if how.context > 1:  # the ring stores none, and has one tile of them and its gradient at work
-        split -= rows
-        tile = 4 * config.heads * how.tokens(config.context) / how.tensor
-    block = how.itemsize * (config.costs.whole_numbers + split / how.tensor)
-    if how.itemsize < 4:  # the layer norms also keep their results in float32
+    """An estimate of the peak activation memory in bytes, without dropout masks."""
+    itemsize, tokens = how.itemsize, how.tokens(config.context)
+    sharded, attention_tile = config.costs.sharded_activations, 0.0
+    if how.context > 1:
+        # Ring attention saves no attention matrix. It works on one tile of it, with its gradient.
+        sharded -= config.heads * config.context
+        attention_tile = 4 * config.heads * tokens / how.tensor
+    block = itemsize * (config.costs.replicated_activations + sharded / how.tensor)
+    if itemsize < 4:  # The two layer norms also save their results in float32.
         block += 4 * 2 * config.width
-    vector = how.itemsize * config.width
-    kept = -(-config.layers // how.stage) * (vector if how.remat else block)
+    hidden = itemsize * config.width
+    saved = -(-config.layers // how.stage) * (hidden if how.remat else block)
     logits = 2 * 4 * config.vocab_size / how.tensor  # with their gradient, in float32
-    # A pipeline stores only a stage's input for each microbatch under way, and recomputes the rest.
-    under_way = {None: 0, "gpipe": how.microbatches, "1f1b": min(how.microbatches, how.stage)}
-    # `block` is the one at work.
-    a_token = kept + block + tile + logits + under_way[how.schedule] * vector
-    return round(how.examples * how.tokens(config.context) * a_token)
+    # A pipeline saves only a stage's input for each microbatch in flight, and recomputes the stage.
+    microbatches = how.microbatches
+    in_flight = {None: 0, "gpipe": microbatches, "1f1b": min(microbatches, how.stage)}
+    # At the peak, one more block is being computed.
+    per_token = saved + block + attention_tile + logits + in_flight[how.schedule] * hidden
+    return round(how.examples * tokens * per_token)
 
 
 def model_memory(model: Description, how: Arrangement) -> Memory:
-    """All that a step of the model holds on its fullest device, if the old state is donated."""
-    memory = weights_memory(model_arrays(model, how), how)
+    """The peak memory of a step on its fullest device, if the old state is donated."""
+    memory = weights_memory(model_param_sizes(model, how), how)
     return replace(memory, activations=model_activations(model, how))
+
+
+def _layers_of_largest_stage(model: Any, layers: int, stages: int) -> int:
+    # The pipeline's own search gives the same answer for equal layers, but is too slow for a plan.
+    if model.layer_costs is None:
+        return -(-layers // stages)
+    return max(partition(model.layer_costs, stages))
+
+
+def _ignore(note: str) -> None:
+    """A technique's remarks are for a real strategy."""
 
 
 @functools.cache

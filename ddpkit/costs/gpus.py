@@ -1,4 +1,4 @@
-"""The GPUs that ddpkit knows, by their maker's figures. Reading them imports no JAX."""
+"""The GPUs that ddpkit knows, with NVIDIA's figures. This module does not import JAX."""
 
 import re
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from ddpkit.errors import UsageError, either
 
 @dataclass(frozen=True)
 class GPU:
-    """One card: the SXM version, and the one with the most memory, where there are several."""
+    """One GPU model. Of several versions, this is the SXM version with the most memory."""
 
     name: str
-    reported_as: str  # a pattern for the `device_kind` of the cards that compute at these rates
+    reported_as: str  # a pattern for the `device_kind` of the versions with these FLOP rates
     tflops_16: float  # of dense matrix products in 16 bits
     tflops_32: float  # in float32 as JAX runs them by default, which from the A100 on is TF32
     memory_gb: float
-    memory_gb_per_s: float
-    link_gb_per_s: float  # to the other GPUs, one way
+    memory_gb_per_s: float  # the bandwidth of its HBM or GDDR
+    link_gb_per_s: float  # NVLink or PCIe, in one direction
     compute_capability: tuple[int, int]
     cores: int  # streaming multiprocessors
     shared_memory_bytes: int  # the most that one block of threads can have
@@ -24,7 +24,7 @@ class GPU:
     cache_mib: int  # L2
 
     def peak_flops(self, precision: str) -> float:
-        """Operations a second, for a `precision` as `parallelize` takes it."""
+        """The peak FLOP/s, for a `precision` as `parallelize` takes it."""
         return 1e12 * (self.tflops_32 if precision == "float32" else self.tflops_16)
 
 
@@ -44,14 +44,14 @@ GPUS = {
 
 
 def find_gpu(name: str) -> GPU:
-    """The card of that name, in capitals or not, or an error that lists the names."""
+    """The GPU with this name, in upper or lower case."""
     if str(name).upper() not in GPUS:
         raise UsageError(f"there is no GPU called {name!r}: use {either(GPUS)}")
     return GPUS[name.upper()]
 
 
 def identify(device_kind: str) -> GPU | None:
-    """The card that JAX reports so. A slower version or a slice of one is not that card."""
+    """The GPU with this `device_kind` in JAX. A slower version or a MIG slice gives None."""
     for gpu in GPUS.values():
         if re.fullmatch(f"(NVIDIA|Tesla) ({gpu.reported_as})", device_kind):
             return gpu

@@ -24,7 +24,7 @@ class Unreadable(Exception):
 
 
 class Buffer(NamedTuple):
-    """An array, as far as its size goes. The type is named as in NumPy."""
+    """An array's dtype, as NumPy names it, and its number of elements."""
 
     dtype: str
     elements: int
@@ -67,7 +67,7 @@ class Instruction:
 
     @property
     def source(self) -> str:
-        """The JAX operation that this came from, as in "jit(step)/shard_map/psum"."""
+        """The JAX operation that this instruction came from, as in "jit(step)/shard_map/psum"."""
         return self.find(r'op_name="([^"]*)"') or ""
 
 
@@ -98,7 +98,7 @@ def parse(text: str) -> Program:
 
 
 def device_groups(instruction: Instruction, devices: int) -> Groups:
-    """Who takes part: (sender, receiver) pairs for a permute, else the groups that act together."""
+    """The (sender, receiver) pairs of a permute, or the replica groups of another collective."""
     listed = instruction.find(r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d,]*\},?)*)\}")
     if listed == "" and "source_target_pairs" not in instruction.rest:
         return (tuple(range(devices)),)

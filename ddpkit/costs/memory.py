@@ -13,7 +13,7 @@ from ddpkit import compat
 from ddpkit._tables import format_table
 from ddpkit.costs import footprint
 from ddpkit.costs.footprint import Arrangement, Memory
-from ddpkit.costs.traffic import _SIMULATE
+from ddpkit.costs.traffic import USE_SIMULATED_DEVICES
 from ddpkit.errors import UsageError
 from ddpkit.models._description import Description
 from ddpkit.models.kernels import only_plain_forms
@@ -31,13 +31,13 @@ from ddpkit.strategies import State, Strategy
 from ddpkit.strategies._core.batches import checked
 from ddpkit.strategies._core.objective import Work, rematerialized
 
-COUNTER_BYTES = 64  # step counts and the loss scale, which the formulas leave out
-SMALL_CONSTANT = 64  # numbers; up to this a constant is part of the code, and no weight
-PEAK_MARGIN = 2.0  # the compiler fuses, reuses and copies arrays in ways that no formula follows
+COUNTER_BYTES = 64  # The formulas leave out step counts and the loss scale.
+SMALL_CONSTANT = 64  # A constant with up to this many elements is code, and not a weight.
+PEAK_MARGIN = 2.0  # The compiler fuses, reuses and copies arrays in ways that no formula follows.
 
 
 class Compiled(NamedTuple):
-    """The bytes that the compiler sets aside on each device for one call."""
+    """The bytes that the compiler allocates on each device for one call."""
 
     arguments: int
     temporaries: int
@@ -85,7 +85,8 @@ def saved_arrays(fn: Callable[..., Any], params: PyTree, *args: Any) -> list[Any
         jaxpr = jax.make_jaxpr(residuals, axis_env=[(DATA_AXIS, 1)])(params, *args).jaxpr
     given = {id(v) for v in jaxpr.invars[len(jax.tree.leaves(params)) :]}
     made: set[int] = set()
-    for equation in jaxpr.eqns:  # what comes of the weights alone, such as `w.T`, is no activation
+    # An array that depends only on the weights, such as `w.T`, is not an activation.
+    for equation in jaxpr.eqns:
         if any(id(v) in given or id(v) in made for v in equation.invars):
             made.update(map(id, equation.outvars))
     return list({id(v): v.aval for v in jaxpr.outvars if id(v) in made}.values())
@@ -96,7 +97,7 @@ class MemoryReport:
     """One device's bytes. It is true when its three columns agree, so it can be asserted."""
 
     formula: Memory
-    parameters: int  # this and the next two are read from the shards
+    parameters: int  # This field and the next two are measured on the devices.
     optimizer: int
     rest: int  # the batch, the step count, the model's own state, and what `loss_fn` closes over
     compiler: Compiled
@@ -111,7 +112,7 @@ class MemoryReport:
     def disagreements(self) -> list[str]:
         held = self.parameters + self.optimizer + self.rest
         ratio = self.compiler.peak / self.predicted_peak
-        # The compiler may use up each gradient as it is made, and so never hold them all.
+        # The compiler may apply each gradient as soon as it exists, and never hold them all.
         least = (self.predicted_peak - self.formula.gradients) / PEAK_MARGIN
         claims = {
             "the parameters' shards differ from the formula": (
@@ -153,7 +154,7 @@ class MemoryReport:
         table = [[f"{unit} on one device".ljust(24), " formula", "  shards", "compiler"]]
         for label, values in rows.items():
             cells = ["" if value is None else f"{value / size:,.2f}" for value in values]
-            if label in ("made during a step", "peak"):  # these vary with the machine
+            if label in ("made during a step", "peak"):  # These vary with the machine.
                 cells[2] = f"≈ {cells[2]}"
             table.append([label, *cells])
         agreed = "The state agrees, and the peak is within the formula's margin."
@@ -182,20 +183,20 @@ def memory(
     With a GPT's `config`, activations come from its formula. Otherwise they are counted from the
     shapes of what JAX keeps for the backward pass.
     """
-    if strategy.devices[0].platform == "tpu":  # it pads arrays to tiles, which no formula follows
-        raise UsageError(f"memory cannot read a TPU's programs: {_SIMULATE}")
+    if strategy.devices[0].platform == "tpu":  # A TPU pads arrays to tiles, unlike the formulas.
+        raise UsageError(f"memory cannot read a TPU's programs: {USE_SIMULATED_DEVICES}")
     state, placed = strategy.place(params, model_state), strategy.place_batch(batch)
     how = arrangement(strategy, params, batch)
-    loss_fn, weights, piece = _one_piece(strategy, state, checked(batch), how)
+    loss_fn, weights, inputs = _microbatch_loss(strategy, state, checked(batch), how)
     if config is None:
-        activations = total_bytes(saved_arrays(loss_fn, weights, *piece)) // (
-            how.devices // how.data
-        )
+        model_parallel_size = how.devices // how.data
+        activations = total_bytes(saved_arrays(loss_fn, weights, *inputs)) // model_parallel_size
     else:
-        cut_short = replace(cast(Any, config), context=batch["inputs"].shape[1])
-        activations = footprint.model_activations(cut_short, how)
-    constants = _constant_bytes(jax.make_jaxpr(loss_fn, axis_env=[(DATA_AXIS, 1)])(weights, *piece))
-    unaccounted = sum(filter(compat.is_built_in, constants))  # the compiler leaves these out
+        for_this_batch = replace(cast(Any, config), context=batch["inputs"].shape[1])
+        activations = footprint.model_activations(for_this_batch, how)
+    traced = jax.make_jaxpr(loss_fn, axis_env=[(DATA_AXIS, 1)])(weights, *inputs)
+    constants = _constant_bytes(traced)
+    unaccounted = sum(filter(compat.is_built_in, constants))  # The compiler's count omits these.
     compiled = compiled_memory(strategy.step, state, placed)
     return MemoryReport(
         replace(_weights_formula(strategy, state, how), activations=activations),
@@ -208,30 +209,32 @@ def memory(
 
 
 def _weights_formula(strategy: Strategy, state: State, how: Arrangement) -> Memory:
-    """The formulas count float32 leaves that are trained. Other kinds take their own bytes."""
+    """`footprint.weights_memory`, for parameters of mixed dtypes of which some may be frozen."""
     shapes = {name: layout.shape for name, layout in state.layouts.by_name}
     types = {name: x.dtype for name, x in named_leaves(state.params).items()}
 
-    def arrays(names: list[str]) -> list[footprint.Array]:
-        return footprint.cut_arrays({name: shapes[name] for name in names}, strategy.loss_fn, how)
+    def sizes(names: list[str]) -> list[footprint.ParamSize]:
+        return footprint.param_sizes({name: shapes[name] for name in names}, strategy.loss_fn, how)
 
     trained = [name for name in shapes if name not in state.roles.frozen]
-    narrow = [name for name in trained if types[name].itemsize < 4]
-    wide = [name for name in trained if types[name].itemsize >= 4]
-    double = [name for name in wide if types[name].itemsize > 4]  # a complex one counts twice
+    half = [name for name in trained if types[name].itemsize < 4]
+    single = [name for name in trained if types[name].itemsize >= 4]
+    double = [name for name in single if types[name].itemsize > 4]  # 64 bits count twice.
     parts = [
-        footprint.weights_memory(arrays(names), replace(how, precision=precision))
-        for names, precision in ((narrow, "mixed"), (wide, "float32"), (double, "float32"))
+        footprint.weights_memory(sizes(names), replace(how, precision=precision))
+        for names, precision in ((half, "mixed"), (single, "float32"), (double, "float32"))
     ]
     for name in state.roles.frozen & shapes.keys():
-        (array,) = arrays([name])
-        count = array.whole if how.zero_stage in (1, 2) else array.part
+        (size,) = sizes([name])
+        count = size.gathered if how.zero_stage in (1, 2) else size.shard
         parts.append(Memory(count * types[name].itemsize, 0, 0))
     return Memory(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
-def _one_piece(strategy: Strategy, state: State, batch: Batch, how: Arrangement) -> tuple[Any, ...]:
-    """The loss, its weights' shapes, and its other arguments for what a device does at once."""
+def _microbatch_loss(
+    strategy: Strategy, state: State, batch: Batch, how: Arrangement
+) -> tuple[Any, ...]:
+    """The loss, its weights' shapes, and its other arguments for one device's microbatch."""
     loss_fn = Work.of(strategy.loss_fn, strategy.options, state, batch, 1).loss_fn
     weights = jax.tree.map(
         lambda layout, x: jax.ShapeDtypeStruct(layout.shape, x.dtype),
@@ -239,8 +242,8 @@ def _one_piece(strategy: Strategy, state: State, batch: Batch, how: Arrangement)
         state.params,
     )
     model_state = strategy.for_host(replace(state, params=None, opt_state=None)).model_state
-    piece = jax.tree.map(lambda x: x[: how.examples], batch)
-    arguments = (model_state, piece) if strategy.options.has_state else (piece,)
+    microbatch = jax.tree.map(lambda x: x[: how.examples], batch)
+    arguments = (model_state, microbatch) if strategy.options.has_state else (microbatch,)
     return rematerialized(loss_fn) if how.remat else loss_fn, weights, arguments
 
 
@@ -261,8 +264,8 @@ def _constant_bytes(traced: Any) -> list[int]:
 
 def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> Arrangement:
     """A strategy's settings, as the formulas take them."""
-    whole, axes = strategy.abstract_state(params), strategy.mesh.shape
-    arrays = [x for x in jax.tree.leaves(whole.opt_state) if x.ndim]
+    state, axes = strategy.abstract_state(params), strategy.mesh.shape
+    arrays = [x for x in jax.tree.leaves(state.opt_state) if x.ndim]
     return Arrangement(
         strategy.name,
         data=axes.get(DATA_AXIS, 1),
@@ -274,14 +277,14 @@ def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> Arrangement
         schedule=getattr(strategy, "schedule", None),
         remat=strategy.options.remat or getattr(strategy.loss_fn, "remat", False),
         precision=strategy.options.precision,
-        moments=total_bytes(arrays) / total_bytes(whole.roles.trained(whole.params)),
+        moments=total_bytes(arrays) / total_bytes(state.roles.trained(state.params)),
         zero=strategy.options.zero,
         context=axes.get(CONTEXT_AXIS, 1),
     )
 
 
 def total_bytes(tree: PyTree) -> int:
-    """The bytes of whole arrays, or of arrays with these shapes."""
+    """The bytes of unsharded arrays, or of arrays with these shapes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 

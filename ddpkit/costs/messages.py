@@ -13,8 +13,8 @@ from ddpkit._tables import format_table
 from ddpkit.costs.hlo import Buffer, Groups
 
 PERMUTE = "collective-permute"
-# How often each built-in collective goes round a ring of its devices.
-LAPS = {"all-reduce": 2, "reduce-scatter": 1, "all-gather": 1, "all-to-all": 1}
+# As a ring of p devices, each collective takes this many rounds of p - 1 steps.
+RING_ROUNDS = {"all-reduce": 2, "reduce-scatter": 1, "all-gather": 1, "all-to-all": 1}
 
 
 class Message(NamedTuple):
@@ -29,14 +29,14 @@ class Message(NamedTuple):
 class Collective:
     """One operation of a compiled program in which devices exchange data."""
 
-    kind: str  # PERMUTE, or a key of LAPS
-    groups: Groups  # the devices that act together; for a permute, (sender, receiver) pairs
-    buffers: tuple[Buffer, ...]  # whole arrays: after an all-gather, before a reduce-scatter
-    asked: tuple[Buffer, ...]  # the same, in the types they had before they were compiled
-    inserted: bool = False  # by the compiler, with no such call in the source
+    kind: str  # PERMUTE, or a key of RING_ROUNDS
+    groups: Groups  # its replica groups, or the (sender, receiver) pairs of a permute
+    buffers: tuple[Buffer, ...]  # unsharded: after an all-gather, before a reduce-scatter
+    asked: tuple[Buffer, ...]  # the same buffers, in the dtypes that the source asked for
+    inserted: bool = False  # whether the compiler inserted it, with no such call in the source
     source: str = ""
     count: int = 1  # how often it runs in one call
-    # On GPUs: the JAX operations behind the matrix products that run while it is under way.
+    # On GPUs, this names the JAX operations of the matrix products that overlap the collective.
     products_beside: tuple[str, ...] = field(default=(), compare=False)
 
     @property
@@ -58,17 +58,16 @@ class Collective:
         return int(self.sent_by(1 + max(map(max, self.groups), default=0)).max()) * self.count
 
     def steps(self) -> list[list[Message]]:
-        """The messages of one run, step by step. A built-in collective is played as a ring."""
+        """The messages of one run, step by step. A built-in collective is modelled as a ring."""
         if self.kind == PERMUTE:
             sends = [Message(a, b, self.bytes) for a, b in self.groups if a != b]
             return [sends] if sends else []
-        steps: list[list[Message]] = [
-            [] for _ in range(LAPS[self.kind] * (max(map(len, self.groups)) - 1))
-        ]
+        rounds, largest = RING_ROUNDS[self.kind], max(map(len, self.groups))
+        steps: list[list[Message]] = [[] for _ in range(rounds * (largest - 1))]
         for group in self.groups:
             n = len(group)
-            for step in range(LAPS[self.kind] * (n - 1)):
-                hop = step + 1 if self.kind == "all-to-all" else 1  # which needs no relaying
+            for step in range(rounds * (n - 1)):
+                hop = step + 1 if self.kind == "all-to-all" else 1  # An all-to-all sends directly.
                 steps[step] += [
                     Message(group[i], group[(i + hop) % n], self.bytes / n) for i in range(n)
                 ]
@@ -80,7 +79,7 @@ class Collective:
         for group in self.groups:
             if self.kind != PERMUTE:
                 n = len(group)
-                sent[list(group)] = math.ceil(LAPS[self.kind] * (n - 1) * self.bytes / n)
+                sent[list(group)] = math.ceil(RING_ROUNDS[self.kind] * (n - 1) * self.bytes / n)
             elif group[0] != group[1]:
                 sent[group[0]] += self.bytes
         return sent
@@ -115,7 +114,7 @@ class Traffic:
     - `uncounted`: what the figures leave out.
     - `upper_bound`: whether they include a branch that may not run.
 
-    Each of the `ops` has `kind`, `groups`, `bytes` (its whole arrays), `dtype`, `asked_dtype`,
+    Each of the `ops` has `kind`, `groups`, `bytes` (unsharded), `dtype`, `asked_dtype`,
     `count` (runs in a call), `bytes_sent`, `inserted` (by the compiler) and `source`. On GPUs,
     `products_beside` names the matrix products that run between its start and the wait for it.
     """
@@ -142,7 +141,7 @@ class Traffic:
         return sum(op.count * len(op.steps()) for op in self.ops)
 
     def steps(self) -> Iterator[list[Message]]:
-        """Every message, step by step, with loops played out."""
+        """Every message, step by step, with loops unrolled."""
         return self.schedule.steps()
 
     @property
@@ -155,9 +154,12 @@ class Traffic:
             notes.append(f"In the types asked for it would send {self.bytes_asked:,} bytes.")
         return notes
 
+    def table(self, with_overlap: bool = False) -> list[str]:
+        """The lines of the report's table. `with_overlap` adds a column, which only GPUs fill."""
+        return format_table(self._rows(with_overlap), left=(0, 1, 2))
+
     def __repr__(self) -> str:
-        lines = format_table(self._rows(), left=(0, 1, 2))
-        return "\n".join([*lines, self._summary(), *self.notes])
+        return "\n".join([*self.table(), self._summary(), *self.notes])
 
     def _repr_html_(self) -> str:
         rows = [
@@ -175,31 +177,33 @@ class Traffic:
         steps = f"{self.step_count:,} step{'s' * (self.step_count != 1)}"
         return f"The busiest device sends {self.bytes_sent:,} bytes. A call takes {steps}."
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        """A heading, and one row for all the collectives that look alike."""
-        times: Counter[Collective] = Counter()
+    def _rows(self, with_overlap: bool = False) -> list[tuple[str, ...]]:
+        """A heading, and one row for each set of identical collectives."""
+        times: Counter[tuple[Collective, bool]] = Counter()
         for op in self.ops:
-            times[replace(op, source="", count=1)] += op.count
+            overlaps = with_overlap and bool(op.products_beside)
+            times[replace(op, source="", count=1), overlaps] += op.count
         rows: list[tuple[str, ...]] = [
             (
                 op.kind + " (by the compiler)" * op.inserted,
-                _who(op, len(self.bytes_by_device)),
+                _format_groups(op, len(self.bytes_by_device)),
                 op.dtype + f" (asked: {op.asked_dtype})" * (op.asked != op.buffers),
                 f"{op.bytes:,}",
                 f"{count:,}",
                 f"{op.bytes_sent * count:,}",
+                "yes" if overlaps else "no",
             )
-            for op, count in times.items()
+            for (op, overlaps), count in times.items()
         ]
-        heading = ("collective", "devices", "type", "array bytes", "times", "bytes sent")
-        return [heading, *rows] if rows else []
+        head = ("collective", "devices", "type", "array bytes", "times", "bytes sent", "overlaps")
+        return [row if with_overlap else row[:-1] for row in (head, *rows)] if rows else []
 
 
 def _type_names(buffers: Sequence[Buffer]) -> str:
     return ", ".join(sorted({buffer.dtype for buffer in buffers}))
 
 
-def _who(op: Collective, devices: int) -> str:
+def _format_groups(op: Collective, devices: int) -> str:
     if op.kind == PERMUTE:
         names, noun = [f"{a}→{b}" for a, b in op.groups], "pairs"
     elif len(op.groups[0]) == devices:

@@ -3,7 +3,7 @@
 Alpha is a link's latency, and beta is one over its bandwidth. An algorithm is a list of steps, and
 a step lasts as long as its slowest message. All of it is modelled: nothing here is measured.
 
-Besides the five algorithms of `ddpkit.collectives`, it knows two more.
+The model covers the five algorithms of `ddpkit.collectives`, and two more.
 
 - "hierarchical": a reduce-scatter inside each machine, rings between them, an all-gather inside.
 - "byteps": p machines and k spare servers share the summing, in 2p(p - 1)n * beta / (p² + kp - 2k)
@@ -33,7 +33,7 @@ class Link:
     def __post_init__(self) -> None:
         if not (self.latency >= 0 and self.bandwidth > 0):
             raise UsageError(
-                f"{self} is no link: use a latency of 0 or more seconds, and a bandwidth above 0"
+                f"{self} is invalid: use a latency of 0 or more seconds, and a bandwidth above 0"
             )
 
     def time(self, nbytes: float) -> float:
@@ -77,17 +77,6 @@ def all_reduce_time(
     return sum(step.repeats * _step_time(step, cluster) for step in steps)
 
 
-def all_reduce_bytes(algorithm: str, devices: int, nbytes: float) -> float:
-    """The most that one device sends, which is what `traffic` reads from a compiled program."""
-    if algorithm == "byteps":  # with no spare servers, each device sums 1/p of the array
-        algorithm = "ring"
-    sent: dict[int, float] = dict.fromkeys(range(devices), 0.0)
-    for step in all_reduce_steps(algorithm, devices, nbytes):
-        for sender, _ in step.pairs:
-            sent[sender] += step.repeats * step.bytes
-    return max(sent.values())
-
-
 def crossover(
     devices: int, network: Link | Cluster, small: str = "tree", large: str = "ring"
 ) -> float:
@@ -121,17 +110,22 @@ def all_reduce_steps(algorithm: str, p: int, nbytes: float, machine_size: int = 
         case "server":
             steps = _there_and_back([Step([(i, 0)], nbytes) for i in range(1, p)])
         case "doubling" | "halving":
-            core = 2 ** (p.bit_length() - 1)
-            swaps = {d: [(i, i ^ d) for i in range(core)] for d in distances if d < core}
+            power_of_two = 2 ** (p.bit_length() - 1)
+            swaps = {
+                d: [(i, i ^ d) for i in range(power_of_two)] for d in distances if d < power_of_two
+            }
             if algorithm == "doubling":
                 steps = [Step(pairs, nbytes) for pairs in swaps.values()]
             else:
                 steps = _there_and_back([Step(swaps[d], nbytes / (2 * d)) for d in swaps])
-            steps = _there_and_back([Step([(i, i - core) for i in range(core, p)], nbytes)], steps)
+            steps = _there_and_back(
+                [Step([(i, i - power_of_two) for i in range(power_of_two, p)], nbytes)], steps
+            )
         case "hierarchical":  # reduce-scatter inside machines, all-reduce across, all-gather inside
-            size = _devices_a_machine(p, machine_size)
-            lap = _rings([range(first, first + size) for first in range(0, p, size)], nbytes, 1)
-            steps = [lap, _rings([range(i, p, size) for i in range(size)], nbytes / size), lap]
+            size = _devices_per_machine(p, machine_size)
+            local = _rings([range(first, first + size) for first in range(0, p, size)], nbytes, 1)
+            across = _rings([range(i, p, size) for i in range(size)], nbytes / size)
+            steps = [local, across, local]
         case _:
             raise UsageError(f"there is no model of {algorithm!r}: use {either(ALGORITHMS)}")
     return [step for step in steps if step.pairs and step.repeats]
@@ -148,28 +142,30 @@ def _step_time(step: Step, cluster: Cluster) -> float:
 def _byteps_time(devices: int, nbytes: float, cluster: Cluster, spare_servers: int) -> float:
     """Jiang et al. (2020): the summing is spread over the p machines and k spare CPU servers."""
     _check(devices, nbytes)
-    size = _devices_a_machine(devices, cluster.machine_size)
+    size = _devices_per_machine(devices, cluster.machine_size)
     inside = all_reduce_time("ring", size, nbytes, cluster.inside)
     p = devices // size
     if p == 1:
         return inside
-    k = min(spare_servers, p)  # at k = p each machine sends its array just once: the least possible
-    share = 2 * p * (p - 1) / (p**2 + k * p - 2 * k)
-    return inside + cluster.between.latency + cluster.between.time(share * nbytes)  # push and pull
+    k = min(spare_servers, p)  # At k = p each machine sends its array once, which is the minimum.
+    copies = 2 * p * (p - 1) / (p**2 + k * p - 2 * k)
+    # A push and a pull cost two latencies.
+    return inside + cluster.between.latency + cluster.between.time(copies * nbytes)
 
 
-def _rings(rings: Sequence[range], nbytes: float, laps: int = 2) -> Step:
+def _rings(rings: Sequence[range], nbytes: float, rounds: int = 2) -> Step:
     n = len(rings[0])
     pairs = [(ring[i], ring[(i + 1) % n]) for ring in rings for i in range(n)]
-    return Step(pairs, nbytes / n, laps * (n - 1))
+    return Step(pairs, nbytes / n, rounds * (n - 1))
 
 
 def _there_and_back(there: list[Step], between: Sequence[Step] = ()) -> list[Step]:
+    """The steps `there`, then `between`, then `there` in reverse order and direction."""
     back = [Step([(b, a) for a, b in step.pairs], step.bytes) for step in reversed(there)]
     return [*there, *between, *back]
 
 
-def _devices_a_machine(devices: int, machine_size: int) -> int:
+def _devices_per_machine(devices: int, machine_size: int) -> int:
     if devices > machine_size and devices % machine_size:
         raise UsageError(
             f"{devices} devices do not fill machines of {machine_size}: use a multiple of that"

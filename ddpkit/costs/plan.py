@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ddpkit.costs._choices import MOST_DEVICES, Choice, Problem
+from ddpkit.costs._choices import MAX_DEVICES, Choice, Problem
 from ddpkit.costs.footprint import MOMENTS
 from ddpkit.costs.plan_text import as_text
 from ddpkit.costs.step import Hardware
@@ -41,9 +41,9 @@ class Plan(Sequence[Choice]):
         too_few, enough = self.problem.devices, self
         while not enough[0].fits:
             too_few = enough.problem.devices
-            if too_few >= MOST_DEVICES:
+            if too_few >= MAX_DEVICES:
                 return None
-            enough = with_devices(min(2 * too_few, MOST_DEVICES))
+            enough = with_devices(min(2 * too_few, MAX_DEVICES))
         while enough.problem.devices - too_few > 1:
             middle = with_devices((too_few + enough.problem.devices) // 2)
             if middle[0].fits:
@@ -73,15 +73,15 @@ def plan(
     cut_sequences: bool = False,
     flags: Sequence[str] = (),
 ) -> Plan:
-    """The ways to train a model, or any of so many parameters, on `devices` of `memory_gb`.
+    """Rank the ways to train a model on `devices` that each have `memory_gb` of memory.
 
-    What fits comes first: by modelled time, or by traffic if `model` is a count; then by
-    simplicity. What does not fit follows, smallest first. `combine_zero` adds the ZeRO stages along
-    the data axis of each `hybrid` mesh, and `cut_sequences` meshes with a context axis.
-    `data` and `flags` only go into the commands.
+    `model` is a configuration or a parameter count. The choices that fit come first, ordered by
+    modelled time (or by traffic, for a count) and then by simplicity. The others follow, smallest
+    first. `combine_zero` adds the ZeRO stages along the data axis of each `hybrid` mesh, and
+    `cut_sequences` adds context parallelism. `data` and `flags` only go into the commands.
     """
     if not isinstance(model, Description):
-        model = _count("the number of parameters", model, 10**18)
+        model = _checked_count("the number of parameters", model, 10**18)
     if not 0 < memory_gb < math.inf:
         raise UsageError(f"the memory is {memory_gb!r}: use one device's gigabytes, above 0")
     if optimizer not in MOMENTS:
@@ -95,11 +95,11 @@ def plan(
     flags += [] if optimizer == "adamw" else ["--optimizer", optimizer]
     problem = Problem(
         model,
-        _count("the number of devices", devices, MOST_DEVICES),
+        _checked_count("the number of devices", devices, MAX_DEVICES),
         memory_gb,
         precision,
         optimizer,
-        None if batch_size is None else _count("the batch size", batch_size, 10**8),
+        None if batch_size is None else _checked_count("the batch size", batch_size, 10**8),
         hardware or Hardware(),
         tuple(flags),
         combine_zero,
@@ -109,7 +109,7 @@ def plan(
 
 
 def _shape_flags(config: Any) -> list[str]:
-    """The nearest named model, and the flags that turn it into `config`."""
+    """The nearest preset, and the flags that turn it into `config`."""
 
     def changes(name: str) -> list[str]:
         differ = [key for key, size in PRESETS[name].items() if getattr(config, key) != size]
@@ -120,7 +120,7 @@ def _shape_flags(config: Any) -> list[str]:
     return ["--model", name, *changes(name)]
 
 
-def _count(what: str, value: Any, most: int) -> int:
-    if isinstance(value, str) or not 1 <= value <= most or value != int(value):
-        raise UsageError(f"{what} is {value!r}: use a whole number from 1 to {most:,}")
+def _checked_count(what: str, value: Any, limit: int) -> int:
+    if isinstance(value, str) or not 1 <= value <= limit or value != int(value):
+        raise UsageError(f"{what} is {value!r}: use a whole number from 1 to {limit:,}")
     return int(value)

@@ -1,4 +1,4 @@
-"""A plan in words and a table, for people."""
+"""Format a plan as the text that `ddpkit plan` prints."""
 
 import textwrap
 from collections.abc import Sequence
@@ -7,18 +7,18 @@ from ddpkit._tables import format_table
 from ddpkit.costs._choices import Choice, Problem
 from ddpkit.costs.memory import unit_for
 
-MOST_HYBRIDS = 5
+MAX_HYBRIDS = 5
 WIDTH = 96
 
 
 def shortlist(plan: Sequence[Choice]) -> list[Choice]:
     """Every strategy, but only the best few of the meshes for `hybrid`."""
-    left_out = [choice for choice in plan if choice.how.strategy == "hybrid"][MOST_HYBRIDS:]
+    left_out = [choice for choice in plan if choice.how.strategy == "hybrid"][MAX_HYBRIDS:]
     return [choice for choice in plan if choice not in left_out]
 
 
 def as_text(problem: Problem, plan: Sequence[Choice], enough: Choice | None) -> str:
-    """The problem, the table, how it is ranked, and the commands. `enough` is one that fits."""
+    """The whole report. `enough` is a choice that fits, on more devices if necessary."""
     shown = shortlist(plan)
     heading = (
         f"{problem.params:,} parameters, {problem.optimizer} in {problem.precision} precision, "

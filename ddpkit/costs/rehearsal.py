@@ -1,9 +1,8 @@
-"""What NVIDIA's compiler plans for a training step, on GPUs that need not be there."""
+"""Compile a training step ahead of time for absent GPUs, and read its memory and traffic."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from ddpkit._tables import format_table
 from ddpkit.costs._absent import absent_gpus
 from ddpkit.costs.gpus import GPU, find_gpu
 from ddpkit.costs.memory import unit_for
-from ddpkit.costs.messages import Collective, Traffic, _who
+from ddpkit.costs.messages import Traffic
 from ddpkit.costs.traffic import read_traffic
 from ddpkit.errors import UsageError
 from ddpkit.models.kernels import without_cudnn
@@ -23,8 +22,8 @@ from ddpkit.sharding import Batch, PyTree
 from ddpkit.strategies import Strategy, Technique, parallelize
 from ddpkit.strategies._core.shapes import placed_shapes
 
-_JAX_TAKES = 0.75  # of a card's memory, unless it is told otherwise
-_ASSUMED = (
+_JAX_TAKES = 0.75  # JAX preallocates this fraction of a GPU's memory by default.
+_ASSUMPTIONS = (
     "No autotuning: on a real card the compiler times several kernels for each product.",
     "No cuDNN, which needs a real card: the GPT's attention is written out and stores its weights. "
     "A real run in 16 bits without dropout takes less, from the A100 on.",
@@ -44,21 +43,21 @@ class Rehearsal:
     parts: dict[str, int]  # the bytes on one GPU, which add up to the peak
     traffic: Traffic
     notes: tuple[str, ...]  # the strategy's own remarks
-    assumptions: tuple[str, ...] = _ASSUMED
+    assumptions: tuple[str, ...] = _ASSUMPTIONS
 
     @property
     def peak_bytes(self) -> int:
-        """The most that the step holds on one GPU."""
+        """The step's peak memory on one GPU."""
         return sum(self.parts.values())
 
     @property
     def fits(self) -> bool:
-        """Whether that is within the card's memory."""
+        """Whether the peak is within the GPU's memory."""
         return self.peak_bytes <= self.gpu.memory_gb * 1e9
 
     @property
     def overlapped(self) -> float:
-        """The share of the bytes sent whose collectives run beside a matrix product."""
+        """The fraction of the bytes sent whose collectives overlap a matrix product."""
         ops = self.traffic.ops
         hidden = sum(op.bytes_sent for op in ops if op.products_beside)
         return hidden / (sum(op.bytes_sent for op in ops) or 1)
@@ -100,33 +99,25 @@ class Rehearsal:
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def _memory_lines(self) -> list[str]:
-        (unit, size), share = unit_for(self.peak_bytes), self.peak_bytes / self.gpu.memory_gb / 1e9
+        unit, size = unit_for(self.peak_bytes)
+        fraction = self.peak_bytes / self.gpu.memory_gb / 1e9
         parts = {**self.parts, "peak": self.peak_bytes}
         rows = [(part, f"{count / size:,.2f}") for part, count in parts.items()]
         verdict = "It fits" if self.fits else "It does not fit"
-        verdict += f": that is {share:.0%} of the card's {self.gpu.memory_gb:g} GB."
-        if self.fits and share > _JAX_TAKES:
+        verdict += f": that is {fraction:.0%} of the card's {self.gpu.memory_gb:g} GB."
+        if self.fits and fraction > _JAX_TAKES:
             verdict += f" JAX takes only {_JAX_TAKES:.0%}: set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
         return [*format_table([("on one GPU", unit), *rows]), verdict]
 
     def _traffic_lines(self) -> list[str]:
         if not self.traffic.ops:
             return [repr(self.traffic)]
-        times: Counter[tuple[Collective, bool]] = Counter()
-        for op in self.traffic.ops:
-            times[replace(op, source="", count=1), bool(op.products_beside)] += op.count
-        rows = [("collective", "devices", "type", "array bytes", "times", "bytes sent", "overlaps")]
-        for (op, overlaps), count in times.items():
-            sizes = f"{op.bytes:,}", f"{count:,}", f"{op.bytes_sent * count:,}"
-            rows.append(
-                (op.kind, _who(op, self.devices), op.dtype, *sizes, "yes" if overlaps else "no")
-            )
         unit, size = unit_for(self.traffic.bytes_sent)
         summary = (
             f"The busiest GPU sends {self.traffic.bytes_sent / size:,.2f} {unit} a step. "
             f"{self.overlapped:.0%} of that is in collectives that run beside a matrix product."
         )
-        return [*format_table(rows, left=(0, 1, 2)), summary, *self.traffic.notes]
+        return [*self.traffic.table(with_overlap=True), summary, *self.traffic.notes]
 
 
 def rehearse(
@@ -147,14 +138,15 @@ def rehearse(
     (`jax.ShapeDtypeStruct`) will do for `params`, `batch` and `model_state`. The further options
     are those of `parallelize`. It needs `ddpkit[rehearse]`, or JAX's CUDA build.
     """
-    card = find_gpu(gpu)
-    strategy = parallelize(loss_fn, optimizer, name, absent_gpus(card, devices), **options)
-    return _rehearsed(strategy, card, params, batch, model_state)
+    spec = find_gpu(gpu)
+    strategy = parallelize(loss_fn, optimizer, name, absent_gpus(spec, devices), **options)
+    return rehearse_strategy(strategy, spec, params, batch, model_state)
 
 
-def _rehearsed(
+def rehearse_strategy(
     strategy: Strategy, gpu: GPU, params: PyTree, batch: Batch, model_state: PyTree = None
 ) -> Rehearsal:
+    """`rehearse`, for a strategy that has already been built on `absent_gpus`."""
     if strategy.name == "pmap" and jax.__version_info__ < (0, 8):
         raise UsageError(
             f"pmap needs real devices in JAX {jax.__version__}: rehearse ddp, which costs the same"
@@ -163,16 +155,16 @@ def _rehearsed(
         state, batch = placed_shapes(strategy, params, batch, model_state)
         lowered = strategy.step.lower(state, batch)
     try:
-        with _cuda_plugin.silenced():  # its warning that the step will not fit is in the report
+        with _cuda_plugin.silenced():  # The report itself says if the step does not fit.
             compiled, text = compat.compile_for_absent_gpus(lowered, _UNTUNED)
     except RuntimeError as error:
         raise UsageError(
             f"NVIDIA's compiler could not plan this step for an absent {gpu.name}: "
-            f"{str(error).strip():.300}. cuDNN's attention and convolutions need a real card: "
-            "write them out, or use ddpkit.memory and ddpkit.traffic on simulated devices"
+            f"{str(error).strip():.300}. cuDNN's attention and convolutions need a real GPU: "
+            "use plain operations, or use ddpkit.memory and ddpkit.traffic on simulated devices"
         ) from error
     planned = compiled.memory_analysis()
-    weights, moments = _held(state.params), _held(state.opt_state)
+    weights, moments = _shard_bytes(state.params), _shard_bytes(state.opt_state)
     parts = {
         "parameters": weights,
         "optimizer state": moments,
@@ -185,7 +177,7 @@ def _rehearsed(
     return Rehearsal(gpu, count, strategy.name, parts, traffic, notes)
 
 
-def _held(shapes: PyTree) -> int:
+def _shard_bytes(shapes: PyTree) -> int:
     """One device's bytes of these sharded shapes."""
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

@@ -1,4 +1,4 @@
-"""One data-parallel step in time: computation beside communication."""
+"""The timeline of one data-parallel step, in which all-reduces overlap the backward pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Timeline:
 
     @property
     def waiting(self) -> float:
-        """The seconds of communication that no computation hides."""
+        """The exposed communication time: the seconds that no computation overlaps."""
         return self.seconds - max(span.end for span in self.spans if span.work == "backward")
 
 
@@ -45,11 +45,12 @@ def step_timeline(
     overlap: bool = True,
     measured: bool = False,
 ) -> Timeline:
-    """Lay out a step whose passes take `forward` and `backward` seconds; say if `measured`.
+    """Model a step whose passes take `forward` and `backward` seconds, which may be `measured`.
 
-    The rest is modelled. The backward pass goes from the last layer to the first, at a pace set by
-    the size of their gradients, `layer_bytes`. These fill buckets, which cross the network one at
-    a time in `reduce_time(bytes)` seconds: with `overlap` when they are full, else after the pass.
+    The backward pass goes from the last layer to the first, and each layer takes a time in
+    proportion to its gradient's size in `layer_bytes`. The gradients fill buckets, which are
+    all-reduced one at a time in `reduce_time(bytes)` seconds. With `overlap` a bucket starts as
+    soon as it is full, and otherwise after the backward pass.
     """
     if not (forward >= 0 and backward >= 0 and len(layer_bytes) and min(layer_bytes) > 0):
         raise UsageError(

@@ -12,17 +12,17 @@ import numpy as np
 
 from ddpkit.costs import hlo
 from ddpkit.costs._overlap import products_beside
-from ddpkit.costs.messages import LAPS, PERMUTE, Collective, Loop, Traffic
+from ddpkit.costs.messages import PERMUTE, RING_ROUNDS, Collective, Loop, Traffic
 from ddpkit.errors import UsageError
 
 _COMMUNICATES = re.compile(r"(all|collective|ragged-all)-.*|send|recv")
-# Hand-written kernels and library calls, whose messages the program does not show.
+# Hand-written kernels and library calls may send messages that the program does not show.
 _OPAQUE_TARGET = re.compile(
     r"nccl|nvshmem|mosaic|tpu_custom_call|collective|all.?(reduce|gather|to.?all)|reduce.?scatter",
     re.IGNORECASE,
 )
 _TPU_TILES = re.compile(r"\]\{[\d,]*:T\(\d")  # in a layout, as in f32[8,128]{1,0:T(8,128)}
-_SIMULATE = "start Python with JAX_PLATFORMS=cpu, and measure on simulated devices"
+USE_SIMULATED_DEVICES = "start Python with JAX_PLATFORMS=cpu, and measure on simulated devices"
 
 
 class UncountedTraffic(UserWarning):
@@ -43,8 +43,8 @@ def traffic(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Traffic:
     staged: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
     lowered = staged.lower(*args, **kwargs)
     compiled = lowered.compile().as_text() or ""
-    if _TPU_TILES.search(compiled):  # its loops state no length, and its fusions hide collectives
-        raise UsageError(f"traffic cannot read a TPU's programs: {_SIMULATE}")
+    if _TPU_TILES.search(compiled):  # Its loops have no trip count, and fusions hide collectives.
+        raise UsageError(f"traffic cannot read a TPU's programs: {USE_SIMULATED_DEVICES}")
     report = read_traffic(compiled, lowered.as_text("hlo"))
     for what in report.uncounted:
         warnings.warn(f"traffic did not count {what}", UncountedTraffic, stacklevel=2)
@@ -69,6 +69,8 @@ def read_traffic(compiled: str, source: str | None = None) -> Traffic:
 
 
 class _Tally(NamedTuple):
+    """The collectives in a part of a program, and the bytes that each device sends for them."""
+
     body: list[Collective | Loop]
     sent: np.ndarray  # (2, devices): bytes in the compiled types, and in the types asked for
 
@@ -78,7 +80,7 @@ class _Reader:
 
     def __init__(self, program: hlo.Program, source: hlo.Program | None) -> None:
         self.program = program
-        self.requests = None if source is None else _Requests(source, program.devices)
+        self.requests = None if source is None else _SourceCollectives(source, program.devices)
         self.uncounted: list[str] = []
         self.upper_bound = False
 
@@ -89,7 +91,7 @@ class _Reader:
             try:
                 found = self.instruction(instruction, scope)
                 if found and instruction.opcode.endswith("-start"):
-                    found = _beside(found, products_beside(self.program, scope, label))
+                    found = _with_overlap(found, products_beside(self.program, scope, label))
                 parts += found
             except hlo.Unreadable as reason:
                 self.uncounted.append(f"one {instruction.opcode}{_where(instruction)}: {reason}")
@@ -97,7 +99,7 @@ class _Reader:
         return _Tally([item for part in parts for item in part.body], sent)
 
     def instruction(self, it: hlo.Instruction, scope: dict[str, hlo.Instruction]) -> list[_Tally]:
-        if it.opcode.endswith(("-done", "-update")):  # GPUs split an operation: count its start
+        if it.opcode.endswith(("-done", "-update")):  # An asynchronous op is counted at its start.
             return []
         if op := _collective(it, scope, self.program.devices):
             op = self.requests.annotate(op) if self.requests else op
@@ -113,18 +115,19 @@ class _Reader:
         return [self.computation(name) for name in it.called]
 
     def loop(self, it: hlo.Instruction) -> list[_Tally]:
-        test, body = (
+        condition, body = (
             self.computation(str(it.find(rf"\b{part}=%?([\w.\-]+)")))
             for part in ["condition", "body"]
         )
-        if not (test.body or body.body):
+        if not (condition.body or body.body):
             return []
         known = it.find(r'known_trip_count\\?":\{\\?"n\\?":\\?"(\d+)')
         if known is None:
             self.uncounted.append(f"any pass but the first of a loop of unknown length{_where(it)}")
         trips = int(known or 1)
-        passes = _Tally([Loop(trips, test.body + body.body)], trips * (test.sent + body.sent))
-        return [passes, test]  # the test runs once more than the body
+        loop = Loop(trips, condition.body + body.body)
+        passes = _Tally([loop], trips * (condition.sent + body.sent))
+        return [passes, condition]  # The condition runs once more than the body.
 
     def conditional(self, it: hlo.Instruction) -> _Tally:
         branches = [self.computation(name) for name in it.called]
@@ -133,8 +136,8 @@ class _Reader:
         return _Tally(max(branches, key=lambda branch: branch.sent[0].max()).body, most)
 
 
-class _Requests:
-    """The collectives that the source asks for, to hold the compiled ones against."""
+class _SourceCollectives:
+    """The collectives of the program before compilation, to compare with the compiled ones."""
 
     def __init__(self, source: hlo.Program, devices: int) -> None:
         self.asked: dict[Any, list[hlo.Buffer]] = defaultdict(list)
@@ -142,7 +145,7 @@ class _Requests:
             for instruction in scope.values():
                 try:
                     op = _collective(instruction, scope, devices)
-                except hlo.Unreadable:  # reported when it is met in the compiled program
+                except hlo.Unreadable:  # `_Reader` reports it when it reads the compiled program.
                     continue
                 if op:
                     self.asked[op.kind, frozenset(op.groups)] += op.buffers
@@ -153,13 +156,13 @@ class _Requests:
         asked = []
         for buffer in op.buffers:
             alike = [request for request in requests if _may_become(request, buffer)]
-            if len(alike) > 1:  # the last one stays, for a function that is inlined twice
+            if len(alike) > 1:  # The last match stays, in case its function is inlined twice.
                 requests.remove(alike[0])
             asked.append(alike[0] if alike else buffer)
         return replace(op, asked=tuple(asked), inserted=not requests)
 
 
-def _beside(tallies: list[_Tally], products: tuple[str, ...]) -> list[_Tally]:
+def _with_overlap(tallies: list[_Tally], products: tuple[str, ...]) -> list[_Tally]:
     def marked(part: Collective | Loop) -> Collective | Loop:
         return part if isinstance(part, Loop) else replace(part, products_beside=products)
 
@@ -167,9 +170,10 @@ def _beside(tallies: list[_Tally], products: tuple[str, ...]) -> list[_Tally]:
 
 
 def _may_become(request: hlo.Buffer, compiled: hlo.Buffer) -> bool:
-    widened = "float" in request.dtype and "float" in compiled.dtype
+    """Whether `compiled` is the requested buffer, or the same buffer upcast by the compiler."""
+    is_float = "float" in request.dtype and "float" in compiled.dtype
     return request == compiled or (
-        widened and request.elements == compiled.elements and request.bytes < compiled.bytes
+        is_float and request.elements == compiled.elements and request.bytes < compiled.bytes
     )
 
 
@@ -177,7 +181,7 @@ def _collective(
     it: hlo.Instruction, scope: dict[str, hlo.Instruction], devices: int
 ) -> Collective | None:
     kind = it.opcode.removesuffix("-start")
-    if kind != PERMUTE and kind not in LAPS:
+    if kind != PERMUTE and kind not in RING_ROUNDS:
         return None
     groups = hlo.device_groups(it, devices)
     if any(device >= devices for group in groups for device in group):
@@ -189,7 +193,7 @@ def _collective(
         for operand in it.operands
         for dtype, elements in scope[operand].buffers
     )
-    if kind == "all-to-all" and len(set(buffers)) == 1:  # one array, cut into a piece a device
+    if kind == "all-to-all" and len(set(buffers)) == 1:  # They are one array's chunks.
         buffers = (hlo.Buffer(buffers[0].dtype, buffers[0].elements * len(buffers)),)
     return Collective(kind, groups, buffers, buffers, source=it.source)
 

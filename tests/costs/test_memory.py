@@ -1,6 +1,7 @@
 """The formulas, the shards on the devices and the compiler's analysis, held against each other."""
 
 import functools
+import math
 from dataclasses import replace
 
 import jax
@@ -14,14 +15,13 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ddpkit
-from ddpkit.costs.footprint import Arrangement, cut_arrays, model_activations, model_memory
+from ddpkit.costs.footprint import Arrangement, model_activations, model_memory, param_sizes
 from ddpkit.costs.memory import arrangement, compiled_memory, held_bytes, saved_arrays, total_bytes
 from ddpkit.costs.step import bytes_sent
 from ddpkit.devices import find_devices
 from ddpkit.models.gpt import GPTConfig, gpt_loss, init_params, param_shapes
 from ddpkit.models.llama import LlamaConfig
 from ddpkit.sharding import make_mesh
-from ddpkit.strategies.zero import zero_layout
 
 ADAM = optax.adamw(1e-3)
 STAGES = ("ddp", "zero1", "zero2", "zero3")
@@ -61,7 +61,10 @@ def gpt(name, n, unroll=False, **options):
 
 @pytest.mark.system
 @pytest.mark.every_version
-@pytest.mark.parametrize(("model", "n"), [(mlp, 8), (mlp, 3), (gpt, 8)])  # 3 divides no shape
+@pytest.mark.parametrize(
+    ("model", "n"),  # 3 divides no shape
+    [*(pytest.param(mlp, n, marks=pytest.mark.long) for n in (8, 3)), (gpt, 8)],
+)
 def test_each_zero_stage_holds_less_and_sends_what_the_paper_says(model, n):
     reports, traffic, _ = zip(*(model(name, n) for name in STAGES), strict=True)
     weights = reports[0].parameters
@@ -95,7 +98,7 @@ def test_stage_3_looks_inside_jit_and_remat(loss_fn, options):
     assert report.compiler.temporaries < total_bytes(MLP) / 2
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_stage_3_gathers_the_layers_of_an_unrolled_model_twice():
     report, sent, how = gpt("zero3", 3, unroll=True)
     assert report, report
@@ -179,10 +182,11 @@ def test_the_activation_formula_counts_what_a_block_keeps(dtype):
 
 
 @given(st.lists(st.integers(1, 40), max_size=3).map(tuple), st.integers(1, 50))
-def test_the_formula_cuts_arrays_as_zero_does(shape, n):
-    (array,) = cut_arrays({"w": shape}, mlp_loss, Arrangement("zero3", data=n))
-    layout = zero_layout(shape, n)
-    assert array.part * (n if layout.cuts else 1) == np.prod(layout.padded_shape)
+def test_the_formula_takes_the_smallest_shard_that_one_axis_allows(shape, n):
+    (size,) = param_sizes({"w": shape}, mlp_loss, Arrangement("zero3", data=n))
+    count = math.prod(shape)
+    shards = [count // length * math.ceil(length / n) for length in shape if length >= n]
+    assert (size.gathered, size.shard) == (count, min(shards, default=count))
 
 
 def test_a_report_says_what_disagrees():
@@ -213,7 +217,9 @@ def test_a_donated_argument_is_counted_once():
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(("name", "lora"), [("tensor", 0), ("zero3", 4)])
+@pytest.mark.parametrize(
+    ("name", "lora"), [pytest.param("tensor", 0, marks=pytest.mark.long), ("zero3", 4)]
+)
 def test_the_formulas_hold_for_a_llama(name, lora, devices):
     config = LlamaConfig(32, 4, 4, 64, 32, kv_heads=2, mlp_width=160, head_width=16, lora=lora)
     params, batch = config.init(), tokens(4, config.context)

@@ -117,7 +117,7 @@ def test_every_command_is_accepted_and_holds_what_was_planned(run, monkeypatch, 
         assert held_bytes(state.opt_state) == pytest.approx(row["optimizer_gb"] * 1e9, abs=64)
 
 
-@pytest.mark.system
+@pytest.mark.long  # The test above holds every printed command to its plan, without training.
 def test_the_printed_command_trains_the_planned_model(run, tmp_path):
     text, out, picture = tmp_path / "my text; $HOME.txt", tmp_path / "run", tmp_path / "plan.png"
     text.write_text("to be, or not to be\n" * 50)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from ddpkit import plots, traffic
 from ddpkit.collectives import ALL_REDUCES, find_all_reduce
-from ddpkit.costs.network import all_reduce_bytes, all_reduce_steps
+from ddpkit.costs.network import all_reduce_steps
 from ddpkit.costs.traffic import UncountedTraffic
 from ddpkit.errors import UsageError
 from ddpkit.fusion import compressed, fused
@@ -50,7 +50,7 @@ def shift(x):
 )
 def test_textbook_counts_and_the_model_message_for_message(devices, name, n, arrays_sent, steps):
     report = under_pmap(find_all_reduce(name), devices[:n])
-    assert report.bytes_sent == round(arrays_sent * BYTES) == all_reduce_bytes(name, n, BYTES)
+    assert report.bytes_sent == round(arrays_sent * BYTES)
     assert report.step_count == steps
     assert not report.notes
     assert not any(op.inserted for op in report.ops)
