@@ -12,6 +12,13 @@ METADATA = {
 }
 
 
+def keep_one_copy(output: nbformat.NotebookNode) -> None:
+    """A picture arrives as a PNG and as HTML that holds it. Only the HTML shows its alt text."""
+    if {"image/png", "text/html"} <= output.get("data", {}).keys():
+        del output.data["image/png"]
+        output.metadata.pop("image/png", None)
+
+
 def refresh(path: str) -> None:
     """Run a notebook in an empty folder. If a cell fails, the file stays as it was."""
     notebook = nbformat.read(path, as_version=4)
@@ -25,6 +32,8 @@ def refresh(path: str) -> None:
     for index, cell in enumerate(notebook.cells):
         cell.id = f"cell-{index}"
         cell.metadata = {key: value for key, value in cell.metadata.items() if key == "tags"}
+        for output in cell.get("outputs", []):
+            keep_one_copy(output)
     nbformat.write(notebook, path)
 
 

@@ -7,13 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 RECORD = ".ddpkit.json"  # for each file, the digest of the last version that the reader was given
-# Version 0.1 kept no record. These are the lessons that it copied.
-_FIRST_RELEASE = (
-    "fca681245abb", "071fa339a146", "ed2036ad2aa2", "b85050a538a1", "19c07e9e0fab",
-    "213f3c87f71b", "75eab983fec1", "f3fda49197b2", "34b2e468899a", "6e2bb52485f3",
-    "47070b5abb88", "38798190e9a1", "bd3a2c2cdacd", "58bac5770f82", "21e39617151f",
-    "8d2a55a2aec1", "4690c1c6bec7", "fc3653f17981",
-)  # fmt: skip
 
 
 @dataclass
@@ -38,7 +31,7 @@ def stock(folder: Path, files: Mapping[str, bytes]) -> Changes:
             changes.copied.append(path)
         elif held == version:
             pass
-        elif held and held in (given.get(name), *_FIRST_RELEASE):
+        elif held and held == given.get(name):
             _replace(path, content)
             changes.renewed.append(path)
         elif path.suffix == ".ipynb" and given.get(name) != version:

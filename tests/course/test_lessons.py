@@ -1,7 +1,6 @@
 import io
 import os
 import shutil
-import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -103,16 +102,13 @@ def test_an_update_renews_what_is_untouched_and_offers_the_rest_once(course, tmp
     assert not offer.exists()
 
 
-def test_the_first_releases_copies_are_updated_too(course, tmp_path, capsys):
+def test_copies_without_a_record_are_kept_and_offered_the_new_version(course, tmp_path, capsys):
     folder = tmp_path / "mine"
-    folder.mkdir()
-    for name in (FIRST, SECOND):
-        released = ["git", "-C", Path(__file__).parent, "show", f"e5bc5aa:notebooks/{name}"]
-        (folder / name).write_bytes(subprocess.check_output(released))
+    lab(folder, capsys)
+    (folder / ".ddpkit.json").unlink()
     save(folder / SECOND, "Exercise 2.1: correct.\n")
     mine = (folder / SECOND).read_bytes()
-    printed = lab(folder, capsys)
-    assert "Updated 1 that" in printed and "solved 2.1;" in printed
+    assert "solved 2.1;" in lab(folder, capsys)
     assert (folder / SECOND).read_bytes() == mine
     assert [path.name[:3] for path in folder.glob("*.new-*")] == ["02_"]
 

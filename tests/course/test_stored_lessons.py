@@ -11,6 +11,7 @@ from ddpkit.course.lessons import lessons
 
 pytestmark = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
 EXPLORER = '<div class="ddpkit-explorer">'
+PICTURES = ("<Picture: ", "<Explorer: ")
 LOCAL_PATH = re.compile(r"(?<![\w.])/(?:home|Users|root|tmp|work|var|usr|opt)/|\b[A-Z]:\\\w")
 
 
@@ -40,14 +41,19 @@ def test_its_outputs_leave_out_no_rehearsal(lesson):
 
 
 def test_it_has_two_or_more_pictures_and_each_has_alt_text(lesson):
-    pictures = [output for output in outputs(lesson) if "image/png" in output.get("data", {})]
+    bundles = [output.get("data", {}) for output in outputs(lesson)]
+    pictures = [data for data in bundles if data.get("text/plain", "").startswith(PICTURES)]
     assert len(pictures) >= 2
     for picture in pictures:
-        alt = picture.metadata["image/png"]["alt"]
+        alt = picture["text/plain"].partition(": ")[2].removesuffix(">")
         assert len(alt.split()) >= 5, alt
-        # This is the form that JupyterLab and the site show.
-        shown = picture.data.get("text/html", "").removeprefix(EXPLORER)
-        assert shown.startswith(f'<img alt="{html.escape(alt)}" src=')
+        shown = picture["text/html"].removeprefix(EXPLORER)
+        assert shown.startswith(f'<img alt="{html.escape(alt)}" src="data:image/png;base64,')
+
+
+def test_no_picture_is_stored_as_a_bare_png(lesson):
+    """That would be a second copy, or a picture with no alt text. `make outputs` drops the copy."""
+    assert not any("image/png" in output.get("data", {}) for output in outputs(lesson))
 
 
 def test_the_cells_tagged_interactive_are_those_that_hold_an_explorer(lesson):

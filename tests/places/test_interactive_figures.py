@@ -43,7 +43,7 @@ def stored(cell):
     """The alt text of a cell's figure, and the states that Python drew."""
     output = cell.outputs[-1]
     data = json.loads(re.search(r'json">(.*?)</script>', output.data["text/html"])[1])
-    return output.metadata["image/png"]["alt"], data
+    return output.data["text/plain"].removeprefix("<Explorer: ").removesuffix(">"), data
 
 
 def luminance(colour):
