@@ -1,4 +1,4 @@
-"""Work that is not in lockstep: processes that each do their own job, scheduled by Dask."""
+"""Asynchronous work on a Dask cluster: a parameter server, map-reduce, evolution and search."""
 
 import lazy_loader
 

@@ -24,7 +24,7 @@ LOOPBACK = "127.0.0.1"
 # Otherwise each worker would claim most of the GPU's memory with its first JAX operation.
 CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 LOCAL_SETTINGS = {
-    "distributed.worker.multiprocessing-method": "spawn",  # a fork of a running JAX deadlocks
+    "distributed.worker.multiprocessing-method": "spawn",  # forking JAX can deadlock
     "distributed.worker.profile.enabled": False,
     # Dask opens an HTTP port even without a dashboard. With no routes it serves no data.
     "distributed.scheduler.http.routes": [],
@@ -44,11 +44,11 @@ def connect(workers: int | None = None, *, address: str | None = None, timeout: 
         require_count("workers", workers)
     if address is None:
         return _LocalClient(workers or 2)
-    return _join(address, workers or 1, timeout)
+    return _connect_to_scheduler(address, workers or 1, timeout)
 
 
 class _LocalClient(Client):
-    """A client that takes its cluster, and the cluster's scratch folder, down with it."""
+    """A client whose `close` also stops its cluster and deletes the cluster's scratch folder."""
 
     def __init__(self, workers: int) -> None:
         self._owned = ExitStack()
@@ -74,7 +74,7 @@ def _local_cluster(workers: int, scratch: str) -> LocalCluster:
                 processes=True,
                 host=LOOPBACK,
                 dashboard_address=None,
-                scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},  # that HTTP port
+                scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},  # Dask's HTTP port
                 local_directory=scratch,
                 env=CPU_ONLY,
                 silence_logs=logging.CRITICAL,  # a task's error reaches the caller as an exception
@@ -89,7 +89,7 @@ def _local_cluster(workers: int, scratch: str) -> LocalCluster:
 
 @contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for a while. Afterwards, those that Dask sets for its workers go too."""
+    """Set environment variables, and afterwards restore all of them, also those that Dask set."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -100,7 +100,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _join(address: str, workers: int, timeout: int) -> Client:
+def _connect_to_scheduler(address: str, workers: int, timeout: int) -> Client:
     try:
         client = Client(address, timeout=timeout)
     except (OSError, ValueError) as error:

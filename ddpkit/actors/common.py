@@ -1,4 +1,4 @@
-"""What the techniques share: checks of their counts, and the choice of workers."""
+"""Argument checks and worker selection for the functions of this package."""
 
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -8,10 +8,10 @@ from ddpkit.errors import UsageError
 Client: TypeAlias = Any  # distributed.Client, which only cluster.py imports
 
 
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    """Raise `UsageError` unless `value` is a whole number of `least` or more."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UsageError(f"{name} is {value!r}: use a whole number of {least} or more")
+def require_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Raise `UsageError` unless `value` is a whole number of `minimum` or more."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} is {value!r}: use a whole number of {minimum} or more")
 
 
 def choose_workers(client: Client, workers: int | None) -> list[str]:

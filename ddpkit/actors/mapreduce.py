@@ -15,11 +15,11 @@ def map_reduce(
 ) -> Any:
     """`functools.reduce(reduce_fn, map(map_fn, items))`, computed by the workers.
 
-    `reduce_fn` must be associative, and need not be commutative. Results are paired by their place
-    in `items` and not by who finishes first, so even the rounding is the same for any number of
-    workers. Only the final value comes back to the caller.
+    `reduce_fn` must be associative, and need not be commutative. Results are paired by their index
+    in `items` and not by the order in which they finish, so even the rounding is the same for any
+    number of workers. Only the final value comes back to the caller.
     """
-    # Without pure=False, Dask runs equal calls once and hands the same object to each reader.
+    # Without pure=False, Dask runs equal calls once and gives every consumer the same object.
     level = client.map(map_fn, list(items), pure=False)
     if not level:
         raise UsageError("map_reduce got no items: give it at least one")

@@ -26,7 +26,7 @@ class Update:
     worker: int
     batch: int  # the number that `batch_fn` was given
     staleness: int  # updates applied between this worker's pull and its push
-    loss: float  # at the weights that it pulled
+    loss: float  # at the weights that the worker pulled
 
 
 @dataclass(frozen=True)
@@ -71,20 +71,25 @@ def train_async(
     addresses = choose_workers(client, workers)
     params = jax.device_get(params)
 
-    def on(address: str, task: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        place = {"workers": [address], "allow_other_workers": True}  # elsewhere, if it dies
-        return client.submit(task, *args, pure=False, **place, **options)
+    def submit_to(address: str, task: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        # If the worker at `address` dies, Dask may run the task again on another worker.
+        placement = {"workers": [address], "allow_other_workers": True}
+        return client.submit(task, *args, pure=False, **placement, **options)
 
-    server = on(addresses[0], ParameterServer, params, optimizer, steps, actor=True)
-    trainers = [on(address, Trainer, loss_fn, batch_fn, params) for address in addresses]
-    # Wait until all have compiled, or the quickest might finish a short run alone.
+    server = submit_to(addresses[0], ParameterServer, params, optimizer, steps, actor=True)
+    trainers = [submit_to(address, Trainer, loss_fn, batch_fn, params) for address in addresses]
+    # Wait until every trainer has compiled, or the fastest might finish a short run alone.
     client.gather([client.submit(bool, trainer, pure=False) for trainer in trainers])
     with client.as_current():  # a handle would otherwise talk through the newest client
         handle = server.result()
     try:
-        places = enumerate(zip(addresses, trainers, strict=True))
-        client.gather([on(at, Trainer.run, trainer, server, i) for i, (at, trainer) in places])
-    except BaseException:  # Ctrl-C too. Dask cannot interrupt a task, so the server ends the loops.
+        loops = [
+            submit_to(address, Trainer.run, trainers[worker], server, worker)
+            for worker, address in enumerate(addresses)
+        ]
+        client.gather(loops)
+    except BaseException:
+        # Dask cannot interrupt a task, so after an error or Ctrl-C the server must end the loops.
         with suppress(Exception):  # it may be the server that died
             handle.stop().result(timeout=10)
         raise
@@ -99,7 +104,7 @@ class ParameterServer:
         self.apply = jax.jit(partial(_apply, optimizer))
         self.batches = iter(range(steps))
         self.pulled: dict[int, tuple[int, int]] = {}  # worker -> its batch, and the version it read
-        self.updates: list[Update] = []  # their count is the version of the weights
+        self.updates: list[Update] = []  # the weights' version is the length of this list
 
     def pull(self, worker: int) -> tuple[int, PyTree] | None:
         """A batch's number and the current weights, or None when no batch is left."""
@@ -111,7 +116,7 @@ class ParameterServer:
         return batch, jax.device_get(self.params)
 
     def push(self, worker: int, loss: float, grads: PyTree) -> None:
-        """Apply a gradient at once, however old the weights that it was taken at."""
+        """Apply a gradient at once, however stale it is."""
         batch, version = self.pulled.pop(worker)
         self.params, self.opt_state = self.apply(self.params, self.opt_state, grads)
         self.updates.append(Update(worker, batch, len(self.updates) - version, loss))
@@ -126,7 +131,7 @@ class ParameterServer:
 
 
 class Trainer:
-    """A worker's side: pull the weights, take a gradient, push it, and again."""
+    """A worker's loop: pull the weights, compute a gradient, and push it."""
 
     def __init__(self, loss_fn: LossFn, batch_fn: BatchFn, params: PyTree) -> None:
         self.batch_fn = batch_fn
@@ -149,5 +154,5 @@ def _mean_loss(loss_fn: LossFn, params: PyTree, batch: Batch) -> jax.Array:
 def _apply(
     optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree, grads: PyTree
 ) -> tuple[PyTree, PyTree]:
-    changes, opt_state = optimizer.update(grads, opt_state, params)
-    return optax.apply_updates(params, changes), opt_state
+    updates, opt_state = optimizer.update(grads, opt_state, params)
+    return optax.apply_updates(params, updates), opt_state

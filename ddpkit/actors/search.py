@@ -1,4 +1,4 @@
-"""Hyperparameter search by successive halving: train many a little, and the best ones longer."""
+"""Hyperparameter search by successive halving: train many trials briefly, and the best longer."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ TrainFn = Callable[[Any, Any, int, int], tuple[Any, float]]
 
 @dataclass(frozen=True)
 class Search:
-    """The winner, and how every trial fared. A trial is known by its place in `configs`."""
+    """The best trial, and every trial's losses. A trial's number is its index in `configs`."""
 
     best: int
     config: Any
@@ -26,7 +26,7 @@ class Search:
 
     @property
     def steps_spent(self) -> int:
-        """The training steps given out to all trials together."""
+        """The total number of training steps over all trials."""
         starts = [0, *self.rungs][:-1]
         rungs = zip(starts, self.rungs.items(), strict=True)
         return sum((stop - start) * len(losses) for start, (stop, losses) in rungs)
@@ -44,13 +44,13 @@ def successive_halving(
     """Train every config for `min_steps`, the best 1/`eta` to `eta` times as many, and so on.
 
     `train(config, state, start, stop)` runs steps `start` to `stop - 1` and returns the new state
-    and a validation loss; `state` is None at first. States stay on the workers, so a survivor
-    carries on where it stopped. A trial that raises, or whose loss is not finite, drops out, and
-    `errors` has the cause. A rung waits for all its trials. `plots.halving` draws the `rungs`.
+    and a validation loss; `state` is None at first. States stay on the workers, so a promoted
+    trial continues where it stopped. A trial that raises, or whose loss is not finite, drops out,
+    and `errors` has the cause. A rung waits for all its trials. `plots.halving` draws the `rungs`.
     """
     require_count("min_steps", min_steps)
-    require_count("max_steps", max_steps, least=min_steps)
-    require_count("eta", eta, least=2)
+    require_count("max_steps", max_steps, minimum=min_steps)
+    require_count("eta", eta, minimum=2)
     configs = list(configs)
     if not configs:
         raise UsageError("successive_halving got no configs: give it at least one")
@@ -85,7 +85,7 @@ def _advance(train: TrainFn, config: Any, start: int, stop: int, last: Any) -> t
 def _losses(
     client: Client, trials: dict[int, Any], errors: dict[int, Exception]
 ) -> dict[int, float]:
-    """Wait for every trial and fetch its loss alone. What a trial raises is added to `errors`."""
+    """Wait for every trial, and fetch its loss without its state. Exceptions go into `errors`."""
     futures = {i: client.submit(itemgetter(1), trial, pure=False) for i, trial in trials.items()}
     errors.update({i: error for i, future in futures.items() if (error := future.exception())})
     return {i: math.nan if i in errors else future.result() for i, future in futures.items()}

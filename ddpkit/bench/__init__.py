@@ -1,1 +1,1 @@
-"""Timings on this machine."""
+"""Benchmarks of collectives and of training on this machine."""

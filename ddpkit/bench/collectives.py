@@ -1,6 +1,5 @@
 """Time each all-reduce against `lax.psum`."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ddpkit._limits import host_bytes
 from ddpkit._tables import format_table
 from ddpkit.collectives import ALL_REDUCES, find_all_reduce
 from ddpkit.devices import Device, describe, is_simulated
@@ -28,7 +28,7 @@ SIMULATED_NOTE = (
 
 @dataclass(frozen=True)
 class Timing:
-    """One algorithm at one size. Half of the calls took between `low_ms` and `high_ms`."""
+    """One algorithm at one size. `low_ms` and `high_ms` are the quartiles of its times."""
 
     algorithm: str
     bytes: int
@@ -36,12 +36,12 @@ class Timing:
     low_ms: float
     high_ms: float
     times_psum: float
-    bus_gb_per_s: float  # as nccl-tests reports it: the ring's bytes a device, over the time
+    bus_gb_per_s: float  # bus bandwidth as in nccl-tests: a ring's bytes per device, per second
 
 
 @dataclass(frozen=True, repr=False)
 class Benchmark:
-    """Timings, and what they were taken on."""
+    """The timings, and the hardware that they were measured on."""
 
     hardware: str
     devices: int
@@ -72,10 +72,10 @@ def time_collectives(
     algorithms: Sequence[str] = tuple(ALL_REDUCES),
     repeats: int = 15,
 ) -> Benchmark:
-    """Time `lax.psum` and each of `algorithms` on float32 arrays of `sizes` bytes a device."""
-    _check(devices, sizes, repeats)
+    """Time `lax.psum` and each of `algorithms` on float32 arrays of `sizes` bytes per device."""
+    _check_arguments(devices, sizes, repeats)
     mesh = make_mesh(devices)
-    programs = {name: _program(name, mesh) for name in ["psum", *algorithms]}
+    programs = {name: _jit_all_reduce(name, mesh) for name in ["psum", *algorithms]}
     timings = [t for size in sorted(set(sizes)) for t in _time_size(programs, mesh, size, repeats)]
     return Benchmark(
         describe(devices),
@@ -83,11 +83,11 @@ def time_collectives(
         is_simulated(devices),
         jax.__version__,
         repeats,
-        (*timings,),
+        tuple(timings),
     )
 
 
-def _program(name: str, mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+def _jit_all_reduce(name: str, mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     all_reduce, rows = find_all_reduce(name), P(DATA_AXIS)
     return jax.jit(
         jax.shard_map(lambda x: all_reduce(x, DATA_AXIS), mesh=mesh, in_specs=rows, out_specs=rows)
@@ -100,10 +100,10 @@ def _time_size(programs: dict[str, Any], mesh: Mesh, size: int, repeats: int) ->
     rows = np.random.default_rng(0).integers(0, 9, (n, size // 4), np.int8).astype(np.float32)
     x, total = put(rows.ravel(), NamedSharding(mesh, P(DATA_AXIS))), rows.sum(0)
     for name, program in programs.items():
-        if not all(np.array_equal(piece.data, total) for piece in program(x).addressable_shards):
+        if not all(np.array_equal(shard.data, total) for shard in program(x).addressable_shards):
             raise RuntimeError(f"{name} gives a wrong sum on these devices: run `ddpkit doctor`")
 
-    # The algorithms take turns, so that a busy moment on the machine hits them all alike.
+    # The calls are interleaved, so that other load on the machine affects all algorithms equally.
     seconds: dict[str, list[float]] = {name: [] for name in programs}
     for _ in range(WARM_UP_CALLS + repeats):
         for name, program in programs.items():
@@ -123,19 +123,19 @@ def _time_size(programs: dict[str, Any], mesh: Mesh, size: int, repeats: int) ->
     ]
 
 
-def _check(devices: Sequence[Device], sizes: Sequence[int], repeats: int) -> None:
+def _check_arguments(devices: Sequence[Device], sizes: Sequence[int], repeats: int) -> None:
     if len(devices) < 2:
-        raise UsageError(f"{len(devices)} device has no one to talk to: use 2 or more")
+        raise UsageError(f"there is no all-reduce on {len(devices)} device: use 2 or more")
     if repeats < 1:
         raise UsageError(f"repeats is {repeats}: use 1 or more")
     if min(sizes, default=0) < 4:
         raise UsageError(f"the sizes are {list(sizes)}: use 4 bytes (one float32) or more")
-    if devices[0].platform == "cpu" and hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
+    if devices[0].platform == "cpu":
+        memory = host_bytes() / len(devices)
     else:
         memory = (devices[0].memory_stats() or {}).get("bytes_limit", np.inf)
     if max(sizes) * COPIES_IN_MEMORY > memory:
         raise UsageError(
             f"a size of {max(sizes):,} bytes does not fit in memory on {len(devices)} devices: "
-            f"use at most {memory // COPIES_IN_MEMORY // 10**6:,}MB"
+            f"use at most {memory // COPIES_IN_MEMORY // 10**6:,.0f}MB"
         )

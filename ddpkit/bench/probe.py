@@ -1,4 +1,4 @@
-"""What runs inside a benchmark's process: it takes settings as JSON, and prints JSON."""
+"""The subprocess of one benchmark run. It takes its settings as JSON, and prints JSON."""
 
 import contextlib
 import json
@@ -21,35 +21,35 @@ from ddpkit.training.runs import pick_devices
 
 
 def machine() -> dict[str, Any]:
-    """The best rate of a large float32 matrix product on one accelerator, or on the whole CPU."""
-    device, real = training_devices(1)[0], accelerators()
-    size = 8192 if real else 2048
+    """The peak FLOP/s of a large float32 matrix product on one accelerator, or on the whole CPU."""
+    device, gpus = training_devices(1)[0], accelerators()
+    size = 8192 if gpus else 2048
     x, product = jax.device_put(np.ones((size, size), np.float32), device), jax.jit(jax.numpy.dot)
     clock = []
     for _ in range(40):
         product(x, x).block_until_ready()
         clock.append(time.perf_counter())
     return {
-        "hardware": device.device_kind if real else f"a CPU with {os.cpu_count()} cores",
-        "accelerators": len(real),
+        "hardware": device.device_kind if gpus else f"a CPU with {os.cpu_count()} cores",
+        "accelerators": len(gpus),
         "flops_per_s": 2 * size**3 / np.diff(clock).min(),
     }
 
 
 def train(count: int | None = None, **settings: Any) -> dict[str, Any]:
-    """The real training loop, with the time of each step. With `count`, only that many steps."""
+    """Train, and record the time and peak memory after each step. Stop after `count` steps."""
     clock, peaks = [], []
 
     def on_step(_: Any) -> None:
         clock.append(time.time())
         peaks.append(_peak_bytes())
         if len(clock) == count:
-            raise _Enough
+            raise _StopTraining
 
     config = training.TrainConfig(**{"steps": max(count or 0, 10_000), **settings})
     keep_freed_memory(config)  # as `ddpkit train` does
     result = {}
-    with contextlib.suppress(_Enough):
+    with contextlib.suppress(_StopTraining):
         result = {"val_loss": training.train(config, on_step=on_step).summary["val_loss"]}
     finished, model = time.time(), describe(config)
     tokens = config.batch_size * model.context
@@ -63,13 +63,13 @@ def train(count: int | None = None, **settings: Any) -> dict[str, Any]:
     }
 
 
-class _Enough(Exception):
-    """Leaves the loop before it validates the whole text."""
+class _StopTraining(Exception):
+    """Ends the training loop early, which skips the final validation."""
 
 
 def _peak_bytes() -> int:
-    if real := accelerators():
-        return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in real)
+    if gpus := accelerators():
+        return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in gpus)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource  # which Windows lacks

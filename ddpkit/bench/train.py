@@ -1,4 +1,4 @@
-"""Time training. Each run gets a process of its own, so that start-up and memory are its alone."""
+"""Time training. Each run has its own process, to measure its start-up time and peak memory."""
 
 import json
 import statistics
@@ -23,7 +23,7 @@ SIMULATED_NOTE = (
 
 @dataclass(frozen=True)
 class Speed:
-    """One way to train: medians over its runs, and the range of their speeds."""
+    """One configuration: the medians over its runs, and the range of their throughput."""
 
     name: str
     devices: int
@@ -33,11 +33,11 @@ class Speed:
     step_ms: float
     first_step_s: float  # from starting the process, so with imports and compilation
     peak_mb: float  # of the fullest accelerator, or else of the process
-    matmul_share: float
+    matmul_share: float  # model FLOP/s over the measured peak of a matrix product, like MFU
 
     @classmethod
     def of(cls, name: str, runs: Sequence[Mapping[str, Any]], flops_per_s: float) -> "Speed":
-        """From the results of `run_alone`, and the best rate of all their devices together."""
+        """Summarise results of `run_alone`. `flops_per_s` is the peak of all their devices."""
         seconds = [np.median(np.diff(run["clock"][WARM_UP_STEPS:])).item() for run in runs]
         step, tokens = statistics.median(seconds), runs[0]["tokens"]
         return cls(
@@ -54,20 +54,20 @@ class Speed:
 
 
 def table(speeds: Sequence[Speed]) -> str:
-    """The speeds for people to read."""
+    """Format the results as a text table."""
     names = "devices", "tokens/s", "range", "step ms", "first step s", "peak MB", "matmul share"
     rows = [["", *names]]
     for s in speeds:
         rates = f"{s.tokens_per_s:,.0f}", f"{s.slowest:,.0f} - {s.fastest:,.0f}"
-        rest = f"{s.step_ms:.1f}", f"{s.first_step_s:.1f}", f"{s.peak_mb:,.0f}"
-        rows.append([s.name, str(s.devices), *rates, *rest, f"{s.matmul_share:.0%}"])
+        costs = f"{s.step_ms:.1f}", f"{s.first_step_s:.1f}", f"{s.peak_mb:,.0f}"
+        rows.append([s.name, str(s.devices), *rates, *costs, f"{s.matmul_share:.0%}"])
     return "\n".join(format_table(rows))
 
 
 def run_alone(
     command: Sequence[str], settings: Mapping[str, Any], python: str = sys.executable
 ) -> dict[str, Any]:
-    """The JSON that Python prints for `command`, with its "clock" counted from the start."""
+    """Run Python in a subprocess. Return its JSON, with "clock" in seconds since its start."""
     started = time.time()
     done = subprocess.run([python, *command, json.dumps(settings)], capture_output=True, text=True)
     if done.returncode:
@@ -85,7 +85,7 @@ def probe(**settings: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, repr=False)
 class Scaling:
-    """Speeds by strategy and device count, and what they were taken on."""
+    """Throughput by strategy and device count, and the hardware that it was measured on."""
 
     hardware: str
     simulated: bool
@@ -117,12 +117,13 @@ def time_training(
     if steps < 1 or repeats < 1:
         raise UsageError(f"{steps} steps and {repeats} repeats: use 1 or more of each")
     machine = probe(task="machine")
-    real, rate = machine["accelerators"], machine["flops_per_s"]
-    counts = counts or [n for n in (1, 2, 4, 8) if n <= (real or 8)]
-    wanted = [(name, n) for name in strategies for n in ([1] if name == "single" else counts)]
-    runs: dict[tuple[str, int], list[dict[str, Any]]] = {case: [] for case in wanted}
+    accelerators, peak = machine["accelerators"], machine["flops_per_s"]
+    counts = counts or [n for n in (1, 2, 4, 8) if n <= (accelerators or 8)]
+    cases = [(name, n) for name in strategies for n in ([1] if name == "single" else counts)]
+    runs: dict[tuple[str, int], list[dict[str, Any]]] = {case: [] for case in cases}
     skipped = []
-    for _ in range(repeats):  # in turns, so that a busy moment on the machine hits them all alike
+    # The runs are interleaved, so that other load on the machine affects all cases equally.
+    for _ in range(repeats):
         for name, n in list(runs):
             settings = {**config, "strategy": name, "devices": n}
             announce(name, n)
@@ -135,5 +136,9 @@ def time_training(
                 del runs[name, n]
     if not runs:
         raise UsageError(f"nothing could be timed. {skipped[0]}")
-    speeds = (Speed.of(name, its, rate * (n if real else 1)) for (name, n), its in runs.items())
-    return Scaling(machine["hardware"], not real, rate / 1e9, (*speeds,), (*skipped,))
+    # Simulated devices share one CPU, so their peak does not grow with their number.
+    speeds = tuple(
+        Speed.of(name, results, peak * (n if accelerators else 1))
+        for (name, n), results in runs.items()
+    )
+    return Scaling(machine["hardware"], not accelerators, peak / 1e9, speeds, tuple(skipped))

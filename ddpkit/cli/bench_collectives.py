@@ -21,9 +21,9 @@ def collectives(
         str, typer.Option(metavar="LIST", help="The array's sizes on each device.")
     ] = "1KB,32KB,1MB,16MB",
     algorithms: Annotated[
-        str, typer.Option(metavar="LIST", help="What to time beside psum.")
+        str, typer.Option(metavar="LIST", help="All-reduces to compare with psum.")
     ] = "ring,tree,doubling,halving,server",
-    repeats: Annotated[int, typer.Option(metavar="N", help="Timed calls of each.")] = 15,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Timed calls of each case.")] = 15,
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Where collectives.json and collectives.png go.")
     ] = Path("runs/bench"),

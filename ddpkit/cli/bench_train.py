@@ -13,16 +13,18 @@ from ddpkit.errors import UsageError
 def train(
     model: Annotated[str, typer.Option(metavar="NAME", help="As for ddpkit train.")] = "tiny",
     strategies: Annotated[
-        str, typer.Option("--strategies", "--strategy", metavar="LIST", help="What to time.")
+        str, typer.Option("--strategies", "--strategy", metavar="LIST", help="Strategies to time.")
     ] = "single,pmap,ddp,auto,zero1,zero2,zero3,tensor,gpipe,1f1b",
     devices: Annotated[
         str | None,
-        typer.Option(metavar="LIST", help="Device counts; by default 1,2,4,8, or up to the GPUs'."),
+        typer.Option(metavar="LIST", help="Device counts; by default 1,2,4,8, as GPUs allow."),
     ] = None,
-    batch_size: Annotated[int, typer.Option(metavar="N", help="Over all devices.")] = 16,
-    precision: Annotated[str, typer.Option(metavar="NAME", help="Or mixed.")] = "float32",
+    batch_size: Annotated[int, typer.Option(metavar="N", help="The global batch size.")] = 16,
+    precision: Annotated[
+        str, typer.Option(metavar="NAME", help="As for ddpkit train.")
+    ] = "float32",
     steps: Annotated[int, typer.Option(metavar="N", help="Timed steps in each run.")] = 20,
-    repeats: Annotated[int, typer.Option(metavar="N", help="Runs of each.")] = 1,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Runs of each case.")] = 1,
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Where train.json and train.png go.")
     ] = Path("runs/bench"),
@@ -49,7 +51,7 @@ def train(
         lines,
         title=f"{model} on {result.hardware} (measured)",
         xlabel="simulated devices, on the same cores" if result.simulated else "devices",
-        ylabel="tokens a second",
+        ylabel="tokens per second",
     )
     publish("train", result, picture, out, as_json)
 

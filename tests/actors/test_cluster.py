@@ -40,7 +40,9 @@ def test_every_port_is_on_loopback(client):
         assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
 
 
-@pytest.mark.parametrize("page", ["status", "json/identity.json"])
+@pytest.mark.parametrize(
+    "page", ["status", pytest.param("json/identity.json", marks=pytest.mark.long)]
+)
 def test_there_is_no_dashboard(client, page):
     port = client.cluster.scheduler.http_server.port
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -31,7 +31,7 @@ def test_any_number_of_workers_gives_the_same_bits(client):
     assert (evolve(client, seed=1).params["w"] != first.params["w"]).all()
 
 
-@pytest.mark.parametrize("pairs", [1, 5])
+@pytest.mark.parametrize("pairs", [pytest.param(1, marks=pytest.mark.long), 5])
 def test_matches_one_process(client, pairs):
     w = START["w"]
     for generation in range(3):
@@ -48,6 +48,7 @@ def test_matches_one_process(client, pairs):
     np.testing.assert_array_equal(result.scores[-1].ravel(), scores)
 
 
+@pytest.mark.long
 def test_finds_the_top(client):
     result = evolve(client, generations=30, pairs=16, sigma=0.2)
     np.testing.assert_allclose(result.params["w"], TARGET, atol=0.1)

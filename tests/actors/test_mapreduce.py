@@ -8,7 +8,9 @@ from ddpkit import UsageError, actors
 pytestmark = pytest.mark.system
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 6, 7, 13])
+@pytest.mark.parametrize(
+    "count", [1, 7, *(pytest.param(n, marks=pytest.mark.long) for n in (2, 3, 6, 13))]
+)
 def test_each_item_counts_once_and_in_order(client, count):
     joined = actors.map_reduce(client, lambda i: [i], operator.add, iter(range(count)))
     assert joined == list(range(count))

@@ -48,7 +48,7 @@ def test_one_worker_is_plain_sgd(client):
     assert_replays(run, 12)
 
 
-@pytest.mark.parametrize("momentum", [0.0, 0.5])
+@pytest.mark.parametrize("momentum", [pytest.param(0.0, marks=pytest.mark.long), 0.5])
 def test_replaying_the_record_gives_the_same_weights(client, momentum):
     name = f"overtaken-{momentum}"
 
@@ -80,6 +80,7 @@ def test_weights_and_a_scheduler_joined_by_address(client):
     assert_replays(run, 9, batch_fn=weighted)
 
 
+@pytest.mark.long
 def test_fewer_steps_than_workers(client):
     assert_replays(actors.train_async(client, loss_fn, optax.sgd(LR), START, batch_fn, steps=1), 1)
 

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from ddpkit.bench.probe import flops_per_token
 from ddpkit.bench.train import Speed, table
+from ddpkit.models._description import step_flops
 from ddpkit.models.gpt import preset
 
 
 def test_a_step_of_tiny_is_the_published_amount_of_arithmetic():
-    assert 16 * 64 * flops_per_token(preset("tiny", 65)) == pytest.approx(5.3e9, rel=0.01)
+    assert 16 * 64 * step_flops(preset("tiny", 65)) == pytest.approx(5.3e9, rel=0.01)
 
 
 def test_speeds_leave_out_compilation_and_take_medians():
