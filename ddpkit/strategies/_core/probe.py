@@ -66,6 +66,7 @@ class Probe:
         self.state = replace(state, params=params, opt_state=None, loss_scale=None, step=None)
         self.size, self.parts = batch_size(batch), step.batch_shards * step.microbatches
         self.is_padded = self.size % self.parts > 0
+        self.local_size = max(-(-self.size // self.parts), 2)  # JAX treats a length of 1 specially
 
     def trace(self, size: int, devices: int = 1) -> tuple[Any, Any]:
         """The jaxpr of the loss on `size` examples, and the shapes of its metrics and state."""
@@ -81,17 +82,16 @@ class Probe:
 
     @functools.cached_property
     def local_trace(self) -> Any:
-        return self.trace(-(-self.size // self.parts), self.step.batch_shards)[0]
+        return self.trace(self.local_size, self.step.batch_shards)[0]
 
     @functools.cached_property
     def suspicions(self) -> set[str]:
         """Why splitting the batch might change the result. Empty if it provably cannot."""
         if self.parts == 1:
             return set()
-        size = max(-(-self.size // self.parts), 2)  # JAX treats an axis of length 1 differently
         try:
-            (traced, (metrics, model_state)), local = self.trace(PRIME), self.trace(size, 2)[0]
-            found = set(suspicions(traced, local, size, len(metrics)))
+            traced, (metrics, model_state) = self.trace(PRIME)
+            found = set(suspicions(traced, self.local_trace, self.local_size, len(metrics)))
         except Exception:  # it works for some batch sizes only; the step reports a real mistake
             return {"coupling"}
         shapes = [(PRIME,)] if self.is_padded or "weight" in self.batch else [(PRIME,), ()]
@@ -145,7 +145,9 @@ class Probe:
         accumulate = step.microbatches // math.prod(each.microbatches for each in techniques)
         outputs = [x.aval for each in equations(self.local_trace) for x in each.outvars]
         is_large = sum(x.size for x in outputs + jax.tree.leaves(params)) > _LARGE
-        if is_large and accumulate > 1:  # two halves of a microbatch need the memory of one
+        if not self.suspicions and not step.options.has_state:  # one example a device will do
+            batch, accumulate = _resized(batch, self.parts // accumulate), 1
+        elif is_large and accumulate > 1:  # two halves of a microbatch need the memory of one
             rows = max(self.size // self.parts // 2, 1) * 2 * self.parts // accumulate
             batch, accumulate = _resized(batch, rows - self.is_padded), 2
         if is_large and CONTEXT_AXIS in step.mesh.shape and "inputs" in batch:

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ddpkit.sharding import PyTree, leaf_name, named_leaves
@@ -21,7 +22,8 @@ def draw(shapes: PyTree, style: tuple[bool, int, int], weights: bool = False) ->
 
     def array(path: Any, x: Any) -> Any:
         if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jax.random.split(jax.random.key(0, impl=jax.random.key_impl(x)), x.shape)
+            impl = jax.random.key_impl(jnp.zeros((), x.dtype))
+            return jax.random.split(jax.random.key(0, impl=impl), x.shape)
         if x.dtype == bool or (leaf_name(path) == "weight" and not weights):
             return np.asarray(rng.random(x.shape) < 0.7, x.dtype)
         if not is_inexact(x):
