@@ -15,7 +15,7 @@ class CompilerMissing(UsageError):
 
 
 class MismatchWarning(UserWarning):
-    """A step does not compute what one device would. The message names the cause and the remedy."""
+    """A name in a model's `split_axes` or `paddable` matches no parameter."""
 
 
 def either(choices: Iterable[object]) -> str:

@@ -82,7 +82,9 @@ def exercise_2(answer: Answer) -> None:
         ),
     }
     _judge_on_one_device(loss_fn, params, batch, want, mistakes)
-    loss, grads = _step(parallelize(loss_fn, _SGD, "ddp", find_devices(3)), params, batch)
+    loss, grads = _step(
+        parallelize(loss_fn, _SGD, "ddp", find_devices(3), probe=False), params, batch
+    )
     expect(loss, want, "On three devices, the loss")
     expect(grads, gradient, "On three devices, the gradient", tolerance=_TOLERANCE)
 
