@@ -36,11 +36,6 @@ def unrun(lesson: Path, relink: Callable[[str], str]) -> dict[str, Any]:
     return notebook
 
 
-def copy_lessons(folder: Path) -> list[Path]:
-    """Copy to `folder` the lessons that it lacks, and list them. No work is ever written over."""
-    return update_copies(folder).copied
-
-
 def update_copies(folder: Path) -> Changes:
     """Bring the lessons in `folder`, and the manual that they link to, up to date."""
     make_folder(folder)

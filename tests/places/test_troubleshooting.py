@@ -1,5 +1,7 @@
 """Each message that docs/troubleshooting.md quotes is provoked for real, and then searched for."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
@@ -179,14 +181,30 @@ def told(mistake):
         return f"{type(error).__module__}.{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-@pytest.mark.places
-def test_each_quoted_message_is_real_and_the_search_finds_it(site, page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    cases = list(zip(quoted(), map(told, MISTAKES), strict=True))
-    assert [(q, real) for (_, q), real in cases if not re.search(pattern(q), str(real))] == []
+@pytest.fixture(scope="session")
+def messages(once):
+    """What each of the mistakes is told."""
 
+    def build(folder):
+        folder.mkdir()
+        with contextlib.chdir(folder):
+            Path("told.json").write_text(json.dumps([str(told(mistake)) for mistake in MISTAKES]))
+
+    return json.loads((once("messages", build) / "told.json").read_text())
+
+
+@pytest.mark.places
+def test_each_quoted_message_is_real_and_each_mistake_is_quoted(messages):
+    patterns = [pattern(quote) for _, quote in quoted()]
+    assert [p for p in patterns if not any(re.search(p, real) for real in messages)] == []
+    assert [real for real in messages if not any(re.search(p, real) for p in patterns)] == []
+
+
+@pytest.mark.places
+def test_the_search_finds_each_message(messages, site, page):
     page.goto((site / "index.html").as_uri())
-    for (heading, _), real in cases:
+    for heading, quote in quoted():
+        real = next(real for real in messages if re.search(pattern(quote), real))
         page.locator(".sidebar-search").fill(real)
         with page.expect_navigation():
             page.keyboard.press("Enter")
