@@ -120,10 +120,11 @@ def _hub_files(name: str) -> list[str]:
     with _hub_client(name) as hub:
         with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
             return [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
-        # This call caches the list, so that later runs need no network.
-        folder = Path(hub.snapshot_download(repo, revision=commit, allow_patterns="config.json"))
         if hub.is_offline_mode():  # Another program filled the cache. Read it as transformers does.
+            folder = Path(hub.snapshot_download(repo, revision=commit, local_files_only=True))
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        # This call caches the list, so that later runs need no network.
+        hub.snapshot_download(repo, revision=commit, allow_patterns="config.json")
         return list(hub.list_repo_files(repo, revision=commit))
 
 
