@@ -67,10 +67,11 @@ def encoding_of(path: Path) -> str:
             f"{path}, line {number}: the file was cut off or mixes encodings; save it again as "
             "UTF-8"
         )
-    # The default threshold of 0.2 takes text with much punctuation, such as tables, for garbage.
-    match = charset_normalizer.from_bytes(
-        sample, cp_isolation=["utf_16", "utf_32", WINDOWS_1252], threshold=0.4
-    ).best()
+    if not sample.startswith(_WIDE_MARKS):
+        # Keep only the words, because the detector takes a table's punctuation for garbled text.
+        sample = re.sub(rb"[^A-Za-z\x80-\xff]", b" ", sample)
+    supported = ["utf_16", "utf_32", WINDOWS_1252]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=supported).best()
     if match is None or not decodes(path, open_file(path, encoding=match.encoding)):
         raise UsageError(
             f"{path} is damaged, or is in an encoding other than UTF-8, UTF-16, UTF-32 and "
