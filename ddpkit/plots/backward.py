@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Patch, Rectangle
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, ink_on, series_colour
 
 _FORWARD, _BACKWARD = series_colour(0), series_colour(3)
@@ -22,14 +23,17 @@ def backward_chain(layers: int = 3) -> Picture:
         _box(axes, (x, 2), (1.1, 0.5), f"layer {i}", facecolor=_FORWARD)
         _box(axes, (x, 1), (1.1, 0.4), "residuals", facecolor="white", edgecolor="black", ls=":")
         _box(axes, (x, 0), (1.1, 0.5), f"pullback {i}", facecolor=_BACKWARD)
-        _arrow(axes, (x, 1.75), (x, 1.2), "grey")
-        _arrow(axes, (x, 0.8), (x, 0.25), "grey")
-        _arrow(axes, (x, -0.25), (x, -0.65), _BACKWARD)
+        arrow(axes, (x, 1.75), (x, 1.2), colour="grey", lw=1.5)
+        arrow(axes, (x, 0.8), (x, 0.25), colour="grey", lw=1.5)
+        arrow(axes, (x, -0.25), (x, -0.65), colour=_BACKWARD, lw=1.5)
         axes.text(x, -0.7, f"d_w[{i}]", ha="center", va="top", fontsize=10)
     for i in range(layers + 1):
         left, right = 2 * i - 1.45, 2 * i - 0.55
-        _arrow(axes, (left, 2), (right, 2), _FORWARD, f"h{i}" if i else "x")
-        _arrow(axes, (right, 0), (left, 0), _BACKWARD, f"d_h{i}" if i else "d_x")
+        arrow(axes, (left, 2), (right, 2), colour=_FORWARD, lw=1.5)
+        arrow(axes, (right, 0), (left, 0), colour=_BACKWARD, lw=1.5)
+        name = f"h{i}" if i else "x"
+        for y, text in [(2.1, name), (0.1, f"d_{name}")]:
+            axes.text((left + right) / 2, y, text, ha="center", fontsize=10)
     _box(axes, (end - 0.2, 1), (0.7, 2.5), "loss", facecolor="white", edgecolor="black")
     axes.text(-1.45, 2.45, "forward", color=_FORWARD, fontsize=11, weight="bold")
     axes.text(-1.45, -0.55, "backward", color=_BACKWARD, fontsize=11, weight="bold")
@@ -63,7 +67,7 @@ def both_passes(forward: Sequence[Any], backward: Sequence[Any], names: Sequence
         leaves, arrives = (0.86, 0.15) if start else (0.14, 0.85)
         for i, j in np.argwhere(reaches):
             lean = 0.13 * (j - i) / max(devices - 1, 1) * 2  # keeps the arrowheads apart
-            _arrow(axes, (i + lean, leaves), (j - lean, arrives), device_colour(i))
+            arrow(axes, (i + lean, leaves), (j - lean, arrives), colour=device_colour(i), lw=1.5)
         for i in range(devices):
             axes.text(i, 1.2, f"device {i}", ha="center", fontsize=9)
         axes.set_title(f"{side}: {name}", fontsize=11)
@@ -101,7 +105,7 @@ def split_layer(devices: int = 3) -> Picture:
         _box(axes, (6, i), size, "total", **_COPY)
         _box(axes, (7.8, i), size, "loss", **_COPY)
         for start, stop in [(0.65, 1.3), (1.7, 2.35), (3.65, 4.3), (4.7, 5.35), (6.65, 7.15)]:
-            _arrow(axes, (start, i), (stop, i), "black")
+            arrow(axes, (start, i), (stop, i), colour="black", lw=1.5)
     for x, name, passes in [(1.5, "f", ("nothing", "psum")), (4.5, "g", ("psum", "nothing"))]:
         _box(axes, (x, middle), (0.4, devices - 0.2), name, facecolor="white", edgecolor="black")
         axes.text(x, devices - 0.05, passes[0], ha="center", color=_FORWARD, fontsize=10)
@@ -129,10 +133,3 @@ def _box(axes: Any, centre: _Point, size: _Point, label: str, **look: Any) -> No
     clear = {"facecolor": GREY, "edgecolor": "none", "pad": 0.6} if "hatch" in look else None
     ink = ink_on(look["facecolor"])
     axes.text(*centre, label, ha="center", va="center", fontsize=9, color=ink, bbox=clear)
-
-
-def _arrow(axes: Any, start: _Point, end: _Point, colour: str, label: str = "") -> None:
-    style = {"arrowstyle": "-|>", "color": colour, "lw": 1.5, "shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", end, start, arrowprops=style)
-    if label:
-        axes.text((start[0] + end[0]) / 2, start[1] + 0.1, label, ha="center", fontsize=10)

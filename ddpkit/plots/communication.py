@@ -11,6 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from ddpkit.costs.messages import Traffic
 from ddpkit.costs.timeline import Timeline
 from ddpkit.plots.charts import curves
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, series_colour
 
 MOST_STEPS = 32
@@ -34,7 +35,9 @@ def messages(reports: Traffic | Mapping[str, Traffic]) -> Picture:
         arrows.hlines(range(devices), 0.5, end, GREY, lw=0.8, zorder=0)
         for number, step in enumerate(shown[name], 1):
             for sender, receiver, size in step:
-                _arrow(arrows, number, sender, receiver, 0.5 + 1.7 * size / largest)
+                ends = (number - 0.42, sender), (number + 0.42, receiver)
+                width = 0.5 + 1.7 * size / largest
+                arrow(arrows, *ends, colour=device_colour(sender), lw=width, mutation_scale=9)
         cut = f": first {MOST_STEPS} of {report.step_count:,} steps"
         title = (
             name + cut * (report.step_count > MOST_STEPS) + " (incomplete)" * bool(report.uncounted)
@@ -56,12 +59,6 @@ def messages(reports: Traffic | Mapping[str, Traffic]) -> Picture:
         f"{', '.join(named)}: an arrow from sender to receiver for each message, step by step, "
         "and a bar of the bytes that each device sends.",
     )
-
-
-def _arrow(axes: Any, step: int, sender: int, receiver: int, width: float) -> None:
-    style = {"arrowstyle": "-|>", "color": device_colour(sender), "lw": width, "mutation_scale": 9}
-    style |= {"shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", (step + 0.42, receiver), (step - 0.42, sender), arrowprops=style)
 
 
 def ring_progress(stages: Mapping[str, Any]) -> Picture:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ddpkit.plots.boxes import WIDTH, arrow, box, label, sheet
+from ddpkit.plots.marks import WIDTH, arrow, box, label, sheet
 from ddpkit.plots.style import GREY, Picture, device_colour, series_colour
 
 LANES = 4

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpkit.plots.boxes import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, sheet
 from ddpkit.plots.style import Picture, canvas, device_colour, series_colour
 
 _USED, _DROPPED, _FAINT = series_colour(0), series_colour(3), "#666666"

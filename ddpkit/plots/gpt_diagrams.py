@@ -1,6 +1,6 @@
 """Diagrams of the GPT: its parts in order, and where each head lies in the QKV product."""
 
-from ddpkit.plots.boxes import WIDTH, arrow, box, label, sheet
+from ddpkit.plots.marks import WIDTH, arrow, box, label, sheet
 from ddpkit.plots.style import Picture
 
 WEIGHTS, BLOCK = "#FBE3B5", "#CFE6F5"  # pale, so that neither is taken for a device's colour

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Rectangle
 
-from ddpkit.plots.boxes import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, sheet
 from ddpkit.plots.style import Picture, canvas, series_colour
 
 _COLUMNS = 10

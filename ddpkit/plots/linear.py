@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import Picture, canvas, device_colour, ink_on, series_colour
 
 BESIDE = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": 9}
@@ -34,18 +35,17 @@ def arrows(
     """The `(k, 2)` gradients of single points (or devices), and the `(2,)` one of their batch."""
     figure, axes = canvas(size=(7.0, 4.0))
 
-    def arrow(tip: np.ndarray, colour: str, width: float, label: str) -> None:
-        style = {"arrowstyle": "-|>", "color": colour, "lw": width, "shrinkA": 0, "shrinkB": 0}
-        axes.annotate("", tip, (0, 0), arrowprops=style)
+    def gradient(tip: np.ndarray, colour: str, width: float, label: str) -> None:
+        arrow(axes, (0, 0), (tip[0], tip[1]), colour=colour, lw=width)
         axes.plot([0, tip[0]], [0, tip[1]], alpha=0)  # an annotation does not widen the axes
         axes.plot([], [], color=colour, linewidth=width, label=label)
 
     for i, tip in enumerate(np.asarray(parts)):
         if per_device:
-            arrow(tip, device_colour(i), 1.4, f"device {i}")
+            gradient(tip, device_colour(i), 1.4, f"device {i}")
         else:
-            arrow(tip, series_colour(5), 1.0, "" if i else "one point")
-    arrow(np.asarray(whole), "black", 2.5, "whole batch")
+            gradient(tip, series_colour(5), 1.0, "" if i else "one point")
+    gradient(np.asarray(whole), "black", 2.5, "whole batch")
     axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
     axes.grid(alpha=0.25)
     axes.legend(**BESIDE)

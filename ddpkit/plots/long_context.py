@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Rectangle
 
-from ddpkit.plots.boxes import Point, arrow, box, label, sheet
+from ddpkit.plots.marks import Point, arrow, box, label, sheet
 from ddpkit.plots.style import GREY, Picture, device_colour, series_colour
 
 _DONE = "#BBBBBB"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, ink_on
 
 Sizes: TypeAlias = Mapping[str, int]  # a mesh's axes, in order
@@ -103,9 +104,9 @@ def two_way_cuts(sizes: Sizes, specs: Mapping[str, Spec], gathered_along: str) -
         _device(axes, used.part(spec, sizes, 0), 0)
         for box in (stored, used):
             _fill(axes, box, fill=False)
-        _arrow(axes, (5.0, top + 0.85), (7.9, top + 0.85))
+        arrow(axes, (5.0, top + 0.85), (7.9, top + 0.85), colour="black", gap=2)
         _text(axes, 6.45, top + 0.45, f"all-gather\nalong {gathered_along}")
-        _arrow(axes, (7.9, top + 1.35), (5.0, top + 1.35))
+        arrow(axes, (7.9, top + 1.35), (5.0, top + 1.35), colour="black", gap=2)
         _text(axes, 6.45, top + 1.75, "reduce-scatter\nof its gradient")
     said = "; ".join(f"{name} has {_in_words(spec)}" for name, spec in specs.items())
     after = f"An all-gather along {gathered_along} undoes one cut and leaves the other"
@@ -125,20 +126,27 @@ def three_axes(layers: int) -> Picture:
             part = whole.part((None, "tensor"), {"tensor": 2}, tensor)
             _device(axes, part, 4 * data + 2 * stage + tensor)
             _fill(axes, whole, fill=False)
-        _arrow(axes, (left + 1.35, top + 1.3), (left + 2.65, top + 1.3), "<|-|>")
+        arrow(
+            axes,
+            (left + 1.35, top + 1.3),
+            (left + 2.65, top + 1.3),
+            heads="<|-|>",
+            colour="black",
+            gap=2,
+        )
         _text(axes, left + 2, top + 1.0, "tensor", weight="bold")
         _text(axes, left + 2, top + 1.62, "f and g")
         if stage == 0:
             half = ("first", "second")[data]
             _text(axes, 0.7, top + 1.15, f"{half}\nhalf of\nthe batch")
-            _arrow(axes, (5.6, top + 1.05), (7.6, top + 1.05))
-            _arrow(axes, (7.6, top + 1.35), (5.6, top + 1.35))
+            arrow(axes, (5.6, top + 1.05), (7.6, top + 1.05), colour="black", gap=2)
+            arrow(axes, (7.6, top + 1.35), (5.6, top + 1.35), colour="black", gap=2)
             _text(axes, 6.6, top + 0.35, "stage", weight="bold")
             _text(axes, 6.6, top + 0.75, "activations")
             _text(axes, 6.6, top + 1.65, "cotangents")
         if data == 0:
             for x in (left + 0.48, left + 3.52):
-                _arrow(axes, (x, 2.55), (x, 4.05), "<|-|>")
+                arrow(axes, (x, 2.55), (x, 4.05), heads="<|-|>", colour="black", gap=2)
             _text(axes, left + 2, 3.0, "data", weight="bold")
             _text(axes, left + 2, 3.55, "gradients,\nonce a step")
     return Picture(
@@ -174,12 +182,6 @@ def _device(axes: Any, box: _Box, device: int) -> None:
 def _ring(axes: Any, box: _Box) -> None:
     corner, rounded = (box.left, box.top), "round,pad=0,rounding_size=0.18"
     axes.add_patch(FancyBboxPatch(corner, box.width, box.height, rounded, fc="#F6F6F6", ec="#444"))
-
-
-def _arrow(
-    axes: Any, start: tuple[float, float], end: tuple[float, float], heads: str = "-|>"
-) -> None:
-    axes.annotate("", end, start, arrowprops={"arrowstyle": heads, "color": "black"})
 
 
 def _written(spec: Spec) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from matplotlib.patches import Patch, Rectangle
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, series_colour
 
 _COPY: dict[str, Any] = {"facecolor": GREY, "edgecolor": "#999999", "hatch": "///"}
@@ -60,19 +61,15 @@ def gradient_buckets(layers: int, per_bucket: int) -> Picture:
         axes.add_patch(Rectangle((left + 0.12, y - 0.25), width - 0.24, 0.5, **look))
         axes.text(left + width / 2, y, label, ha="center", va="center", fontsize=9)
 
-    def arrow(start: tuple[float, float], end: tuple[float, float]) -> None:
-        style = {"arrowstyle": "-|>", "color": "black", "shrinkA": 0, "shrinkB": 0}
-        axes.annotate("", end, start, arrowprops=style)
-
     for i in range(layers):
         box(i, 1, 2, f"layer {layers - 1 - i}", facecolor=series_colour(1))
-        arrow((i + 0.5, 1.75), (i + 0.5, 1.25))
+        arrow(axes, (i + 0.5, 1.75), (i + 0.5, 1.25), colour="black")
         if i:
-            arrow((i - 0.12, 2), (i + 0.12, 2))
+            arrow(axes, (i - 0.12, 2), (i + 0.12, 2), colour="black")
     for number, left in enumerate(range(0, layers, per_bucket)):
         width = min(per_bucket, layers - left)
         box(left, width, 1, f"bucket {number}", fill=False)
-        arrow((left + width / 2, 0.75), (left + width / 2, 0.25))
+        arrow(axes, (left + width / 2, 0.75), (left + width / 2, 0.25), colour="black")
         box(left, width, 0, "all-reduce", facecolor=(series_colour(2), 0.5))
     for y, name in [(2, "backward pass"), (1, "gradients"), (0, "network")]:
         axes.text(-1.15, y, name, va="center", fontsize=10)

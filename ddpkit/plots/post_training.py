@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ddpkit.plots.boxes import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, sheet
 from ddpkit.plots.style import (
     GREY,
     LINE_STYLES,

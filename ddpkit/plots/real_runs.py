@@ -2,7 +2,7 @@
 
 from matplotlib.patches import Rectangle
 
-from ddpkit.plots.boxes import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, sheet
 from ddpkit.plots.style import Picture, device_colour
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Patch, Rectangle
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, ink_on
 
 _COPY: dict[str, Any] = {"fc": "#F0F0F0", "ec": "#C4C4C4", "hatch": "///"}
@@ -67,9 +68,10 @@ def ring_step(
         style: dict[str, Any] = {"alpha": alpha, "weight": "bold" if arrived else None}
         grid.text(column, device - 0.09, text, ha="center", va="center", size=9, **style)
     for sender, receiver, column in messages:
-        _arrow(grid, (column, receiver - 0.7), (column, receiver - 0.3), sender)
+        colour = device_colour(sender)
+        arrow(grid, (column, receiver - 0.7), (column, receiver - 0.3), colour=colour, lw=2.2)
         if sender > receiver:  # it leaves at the bottom, and comes back in at the top
-            _arrow(grid, (column, sender + 0.3), (column, sender + 0.7), sender)
+            arrow(grid, (column, sender + 0.3), (column, sender + 0.7), colour=colour, lw=2.2)
     grid.set_ylim(n - 0.25, -0.75)
     return Picture(figure, _caption(messages, adding, int(held.all(axis=-1).sum()), n))
 
@@ -104,14 +106,9 @@ def _circle(axes: Any, n: int, messages: list[tuple[int, int, int]]) -> None:
         axes.text(*at(device), device, ha="center", va="center", size=12, color=ink_on(colour))
     for sender, _, chunk in messages:
         start, end = at(sender + n / 22), at(sender + 1 - n / 22)
-        _arrow(axes, start, end, sender, bend=-np.tan(np.pi * (1 / n - 1 / 11) / 2))
+        arc = f"arc3,rad={-np.tan(np.pi * (1 / n - 1 / 11) / 2)}"
+        arrow(axes, start, end, colour=device_colour(sender), lw=2.2, connectionstyle=arc)
         axes.text(*at(sender + 0.5, 0.6), f"chunk {chunk}", ha="center", va="center", size=9)
     axes.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), aspect="equal")
     axes.set_title("messages in this step", size=11)
     axes.set_axis_off()
-
-
-def _arrow(axes: Any, start: Any, end: Any, sender: int, bend: float = 0) -> None:
-    style = {"arrowstyle": "-|>", "color": device_colour(sender), "lw": 2.2, "shrinkA": 0}
-    style |= {"shrinkB": 0, "connectionstyle": f"arc3,rad={bend}"}
-    axes.annotate("", end, start, arrowprops=style, annotation_clip=False)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, ink_on
 
 
@@ -15,11 +16,13 @@ def cluster_roles(workers: int) -> Picture:
     _box(panel, 1.0, middle, "client\n(this notebook)", GREY)
     _box(panel, 5.0, middle, "scheduler\n(hands out tasks)", GREY)
     for text, ends, shift in (("submit(task)", (2.1, 3.8), -0.15), ("result()", (3.8, 2.1), 0.15)):
-        _arrow(panel, (ends[0], middle + shift), (ends[1], middle + shift), "black")
+        y = middle + shift
+        arrow(panel, (ends[0], y), (ends[1], y), colour="black", heads="->", gap=2)
         panel.text(2.95, middle + 2.6 * shift, text, size=10, ha="center", va="center")
     for i in range(workers):
         _box(panel, 8.9, i, f"worker {i}", device_colour(i))
-        _arrow(panel, (6.2, middle + 0.1 * (i - middle)), (8.2, i), "black", "<->")
+        y = middle + 0.1 * (i - middle)
+        arrow(panel, (6.2, y), (8.2, i), colour="black", heads="<->", gap=2)
     alt = f"A client submits tasks to a scheduler, which hands them to {workers} workers."
     return Picture(figure, alt)
 
@@ -46,7 +49,7 @@ def pulls_and_pushes(events: Sequence[tuple[str, int]]) -> Picture:
             panel.plot([since, x], [y, y], color=colour, lw=7, solid_capstyle="butt")
             stale.append(len(stale) - version)
             start, end, note = (x, y), (x, 0.2 * y), f"staleness {stale[-1]}"
-        _arrow(panel, start, end, "black")
+        arrow(panel, start, end, colour="black", heads="->", gap=2)
         panel.text(x + 0.07, 0.58 * y, kind, size=10, va="center")
         panel.text(x, 1.27 * y, note, size=9, ha="center", va="center")
         _box(panel, x, 0, f"v{len(stale)}", "white" if kind == "pull" else GREY)
@@ -59,7 +62,3 @@ def pulls_and_pushes(events: Sequence[tuple[str, int]]) -> Picture:
 def _box(panel: Any, x: float, y: float, text: str, colour: str) -> None:
     frame = {"boxstyle": "round,pad=0.35", "fc": colour, "ec": "#666666"}
     panel.text(x, y, text, size=10, ha="center", va="center", color=ink_on(colour), bbox=frame)
-
-
-def _arrow(panel: Any, start: Any, end: Any, colour: str, style: str = "->") -> None:
-    panel.annotate("", end, start, arrowprops={"arrowstyle": style, "color": colour})

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.patches import Patch
 
 from ddpkit.costs.gpus import GPU
-from ddpkit.plots.boxes import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, sheet
 from ddpkit.plots.style import Picture, canvas, device_colour, series_colour
 
 Span: TypeAlias = tuple[str, str, float, float]  # lane, kind of work, start, end

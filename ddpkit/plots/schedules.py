@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from matplotlib.patches import Rectangle
 
-from ddpkit.plots.boxes import WIDTH, arrow, box, label, sheet
+from ddpkit.plots.marks import WIDTH, arrow, box, label, sheet
 from ddpkit.plots.style import Picture, canvas, device_colour, series_colour
 
 _BACK = series_colour(3)  # cotangents, as in lesson 13

@@ -4,6 +4,7 @@ from typing import Any
 
 from matplotlib.patches import Patch, Rectangle
 
+from ddpkit.plots.marks import Point, arrow
 from ddpkit.plots.style import GREY, Picture, canvas, device_colour, ink_on
 
 _COPY: dict[str, Any] = {"fc": "#F2F2F2", "ec": "#AAAAAA", "hatch": "////"}
@@ -24,11 +25,11 @@ def pipeline_stages(stages: int, layers: int) -> Picture:
             _box(axes, (left, top, width, 0.8), name if stage == user else "", **_COPY)
         if stage < stages - 1:
             near, far = left + width + 0.12, left + pitch - 0.12
-            _arrow(axes, (near, 2.55), (far, 2.55), "h")
-            _arrow(axes, (far, 3.6), (near, 3.6), "cotangent", backward=True)
+            _flow(axes, (near, 2.55), (far, 2.55), "h")
+            _flow(axes, (far, 3.6), (near, 3.6), "cotangent", backward=True)
     margin = 0.26 * pitch
-    _arrow(axes, (margin - 1.1, 1.5), (margin - 0.1, 1.5), "inputs")
-    _arrow(axes, (10.0 - margin + 0.1, 4.5), (11.1 - margin, 4.5), "loss")
+    _flow(axes, (margin - 1.1, 1.5), (margin - 0.1, 1.5), "inputs")
+    _flow(axes, (10.0 - margin + 0.1, 4.5), (11.1 - margin, 4.5), "loss")
     axes.set(xlim=(margin - 1.2, 11.2 - margin), ylim=(5.2, 0.3))
     axes.axis("off")
     key = [
@@ -56,19 +57,19 @@ def stage_tick() -> Picture:
     _box(axes, (4.1, 1.1, 1.8, 1), "forward:\nrun the stage", fc=colour, ec=colour)
     _box(axes, (4.1, 3.2, 1.8, 1), "backward:\nrun it again,\nand pull back", fc="white", ec=colour)
     _box(axes, (3.8, 4.8, 2.4, 0.55), "sum of the gradients", fc=GREY, ec="#555555")
-    _arrow(axes, (0, 1.6), (1.7, 1.6))
+    _flow(axes, (0, 1.6), (1.7, 1.6))
     _label(axes, 0.7, 1.15, "h, from the\nstage before")
-    _arrow(axes, (3.5, 1.6), (4.1, 1.6))
-    _arrow(axes, (5.9, 1.6), (10, 1.6))
+    _flow(axes, (3.5, 1.6), (4.1, 1.6))
+    _flow(axes, (5.9, 1.6), (10, 1.6))
     _label(axes, 9.3, 1.15, "h, to the\nnext stage")
-    _arrow(axes, (2.8, 2), (4.1, 3.35))
+    _flow(axes, (2.8, 2), (4.1, 3.35))
     _label(axes, 2.45, 2.75, "the same h,\nticks later")
-    _arrow(axes, (10, 3.7), (8.3, 3.7), backward=True)
+    _flow(axes, (10, 3.7), (8.3, 3.7), backward=True)
     _label(axes, 9.3, 3.1, "cotangent,\nfrom the\nnext stage")
-    _arrow(axes, (6.5, 3.7), (5.9, 3.7), backward=True)
-    _arrow(axes, (4.1, 3.7), (0, 3.7), backward=True)
+    _flow(axes, (6.5, 3.7), (5.9, 3.7), backward=True)
+    _flow(axes, (4.1, 3.7), (0, 3.7), backward=True)
     _label(axes, 0.7, 3.1, "cotangent,\nto the\nstage before")
-    _arrow(axes, (5, 4.2), (5, 4.8), backward=True)
+    _flow(axes, (5, 4.2), (5, 4.8), backward=True)
     axes.set(xlim=(-0.1, 10.1), ylim=(5.65, -0.1))
     axes.axis("off")
     return Picture(
@@ -90,14 +91,8 @@ def _box(axes: Any, place: tuple[float, float, float, float], text: str, **look:
     _label(axes, left + width / 2, top + height / 2, text, color=ink_on(look["fc"]), bbox=backing)
 
 
-def _arrow(
-    axes: Any,
-    start: tuple[float, float],
-    end: tuple[float, float],
-    text: str = "",
-    backward: bool = False,
-) -> None:
+def _flow(axes: Any, start: Point, end: Point, text: str = "", backward: bool = False) -> None:
+    """An arrow in the colour of its pass, with the name of what travels along it."""
     colour = "#D55E00" if backward else "black"
-    look = {"arrowstyle": "-|>", "color": colour, "lw": 1.4, "shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", end, start, arrowprops=look)
+    arrow(axes, start, end, colour=colour, lw=1.4)
     _label(axes, (start[0] + end[0]) / 2, start[1] - 0.25, text, color=colour, size=9)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Rectangle
 
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.style import Picture, canvas, ink_on, series_colour
 
 _INPUT, _INSIDE = series_colour(0), series_colour(1)
@@ -25,10 +26,10 @@ def kept_for_backward(*, recompute: bool = False) -> Picture:
         for side, (name, colour) in kept.items():
             at = x + 0.55 * side
             _box(axes, at, 1.5, name, colour, (0.95, 0.6))
-            _arrow(axes, (at, 2.55), (at, 1.8), colour)
-            _arrow(axes, (at, 1.2), (at, 0.45), colour)
-        _arrow(axes, (x + 1.15, 3), (x + 1.65, 3))
-        _arrow(axes, (x + 1.65, 0), (x + 1.15, 0))
+            arrow(axes, (at, 2.55), (at, 1.8), colour=colour, lw=1.4)
+            arrow(axes, (at, 1.2), (at, 0.45), colour=colour, lw=1.4)
+        arrow(axes, (x + 1.15, 3), (x + 1.65, 3), colour="black", lw=1.4)
+        arrow(axes, (x + 1.65, 0), (x + 1.15, 0), colour="black", lw=1.4)
     _box(axes, 8.8, 1.5, "loss", "white", (1.1, 3.9))
     for y, name in ((3, "h"), (1.5, "kept"), (0, "g")):
         axes.text(-0.3, y, name, ha="right", va="center", style="italic")
@@ -82,9 +83,9 @@ def mixed_precision_step() -> Picture:
         "widen": ((2.8, 0), (1.2, 0)),
     }
     for name, (start, end) in moves.items():
-        _arrow(axes, start, end)
+        arrow(axes, start, end, colour="black", lw=1.4)
         axes.text((start[0] + end[0]) / 2, start[1] + 0.12, name, ha="center")
-    _arrow(axes, (0, 0.5), (0, 1.5))
+    arrow(axes, (0, 0.5), (0, 1.5), colour="black", lw=1.4)
     axes.text(0.12, 1, "update", va="center")
     return Picture(
         figure,
@@ -133,8 +134,3 @@ def _sheet(size: tuple[float, float], xlim: Any, ylim: Any) -> tuple[Any, Any]:
 def _box(axes: Any, x: float, y: float, text: str, colour: str, size: tuple[float, float]) -> None:
     axes.add_patch(Rectangle((x - size[0] / 2, y - size[1] / 2), *size, fc=colour, ec="#444444"))
     axes.text(x, y, text, ha="center", va="center", color=ink_on(colour))
-
-
-def _arrow(axes: Any, start: Any, end: Any, colour: str = "black") -> None:
-    style = {"arrowstyle": "-|>", "color": colour, "lw": 1.4, "shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", end, start, arrowprops=style)

@@ -7,11 +7,11 @@ from matplotlib.patches import Patch, Rectangle
 
 from ddpkit.costs.messages import Loop
 from ddpkit.plots.interactive import Explorer, explorer
+from ddpkit.plots.marks import arrow
 from ddpkit.plots.shards import COPY, OUTLINE
 from ddpkit.plots.style import Picture, canvas, device_colour, ink_on
 
 DRAWN = 4  # devices in a diagram
-ARROW = {"arrowstyle": "-|>", "color": "black", "shrinkA": 0, "shrinkB": 0}
 
 
 def zero_stages() -> Picture:
@@ -94,9 +94,9 @@ def sharded_update() -> Picture:
                 _vector(axes, (x, y, 1.2, 0.2), device if row < 3 else None)
             for other in range(DRAWN) if row in (0, 2) else [device] * (row == 1):
                 part = 0.15 + 0.3 * (other if row == 0 else device)
-                ends = (1.65 + 1.33 * other + part, y + 0.83), (x + part, y + 0.22)
+                ends = (x + part, y + 0.22), (1.65 + 1.33 * other + part, y + 0.83)
                 colour = device_colour(other if row == 0 else device)
-                axes.annotate("", *ends, arrowprops=ARROW | {"color": colour})
+                arrow(axes, *ends, colour=colour)
         if row < len(moves):
             _label(axes, 1.5, y + 0.55, moves[row], ha="right", weight="bold")
     alt = (

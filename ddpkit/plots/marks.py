@@ -1,4 +1,4 @@
-"""The boxes and arrows from which Part I's diagrams are drawn. Lengths are in inches."""
+"""The marks that diagrams share: labels, boxes and arrows. On a `sheet`, lengths are in inches."""
 
 from typing import Any, TypeAlias
 
@@ -37,8 +37,16 @@ def box(axes: Any, at: Point, size: Point, text: str = "", colour: str = "white"
     label(axes, at, text, color=ink_on(colour), bbox=backing)
 
 
-def arrow(axes: Any, *points: Point, colour: str = "#444444") -> None:
-    """A line through `points`, with a head at the last."""
-    axes.plot(*zip(*points[:-1], strict=True), color=colour, linewidth=1)
-    style = {"arrowstyle": "-|>", "color": colour, "lw": 1, "shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", points[-1], points[-2], arrowprops=style)
+def arrow(
+    axes: Any,
+    *points: Point,
+    colour: str = "#444444",
+    heads: str = "-|>",
+    gap: float = 0,
+    **style: Any,
+) -> None:
+    """A line through `points`, with a head at the last. `gap` shortens each end, in 1/72 inch."""
+    if len(points) > 2:
+        axes.plot(*zip(*points[:-1], strict=True), color=colour, linewidth=1)
+    look = {"arrowstyle": heads, "color": colour, "lw": 1, "shrinkA": gap, "shrinkB": gap}
+    axes.annotate("", points[-1], points[-2], arrowprops=look | style)
