@@ -1,6 +1,8 @@
 """Turn a signal into a stop at the end of a step, the same step in every process."""
 
+import atexit
 import contextlib
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -78,6 +80,7 @@ class StopRequest:
             if os.name == "posix":
                 # PyTorch's DataLoader raises from SIGCHLD when a worker dies, even during a save.
                 self._handle(signal.SIGCHLD, lambda *_: None)
+                atexit.register(_limit_wait_for_workers)
         # A launcher forwards Ctrl-C at once, so only a later one is the user's second Ctrl-C.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt
@@ -101,6 +104,20 @@ class StopRequest:
     def _handle(self, number: int, handler: Callable[..., Any]) -> None:
         earlier = signal.signal(number, handler)
         self._handlers.callback(signal.signal, number, earlier or signal.SIG_DFL)
+
+
+def _limit_wait_for_workers() -> None:
+    """At exit, a `multiprocessing.Pool` waits for ever for a lock that a killed worker held."""
+
+    def give_up(*_: object) -> None:
+        if multiprocessing.active_children():
+            raise TimeoutError("gave up waiting for worker processes that a signal has ended")
+
+    if multiprocessing.active_children():
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, GRACE_SECONDS)
+        # Python restores the default handler as it exits, and that one would kill the process.
+        multiprocessing.util.Finalize(None, signal.alarm, (0,), exitpriority=-100)
 
 
 def _exit_forked_worker(number: int) -> NoReturn:
