@@ -8,7 +8,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -144,7 +143,7 @@ MISTAKES = [
     lambda: ring_all_reduce(X, "data"),
     lambda: mapped(lambda x: ring_all_reduce(x, "data"), P()),
     lambda: mapped(lambda x: lax.scan(lambda c, y: (c + y, y), 0.0, x)[1], P("data")),
-    lambda: step(lambda w, x: (w * x).mean(), X[:3]),
+    lambda: step(lambda w, x: (w * x).mean(), X[:3], accumulate=2),
     lambda: split("hybrid", 8, mesh={"data": 2, "tensor": 2}),
     lambda: split("gpipe", 4),
     lambda: split("zero3", 2, microbatches=2),
@@ -152,8 +151,10 @@ MISTAKES = [
     lambda: step(lambda w, x: w * x, times=2, donate=True),
     lambda: jax.device_put_replicated,
     lambda: jax.tree_map,
-    lambda: step(lambda w, x: w * (x - x.mean()) ** 2),
-    lambda: step(lambda w, _, x: (w * x, x.mean()), model_state=X[0], has_state=True),
+    lambda: step(lambda w, x: w * (x - x.mean()) ** 2, accumulate=2),
+    lambda: step(
+        lambda w, _, x: (w * x, x.mean()), model_state=X[0], has_state=True, all_reduce="ring"
+    ),
     lambda: ddpkit.compare(2 * X, X, two()).cause,
     lambda: train(optimizer="sgd", lr=1e30, warmup=0),
     lambda: train(bytes(range(256)) * 4),
@@ -174,9 +175,7 @@ MISTAKES = [
 def told(mistake):
     """What the reader would copy: a traceback's message, or the line that was printed."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", ddpkit.MismatchWarning)
-            return mistake()
+        return mistake()
     except Exception as error:
         return f"{type(error).__module__}.{type(error).__name__}: {' '.join(str(error).split())}"
 
