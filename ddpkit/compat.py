@@ -10,7 +10,9 @@ from typing import Any
 def apply_equation(equation: Any, inputs: Sequence[Any]) -> list[Any]:
     """The outputs of one operation of a jaxpr."""
     params = equation.primitive.get_bind_params(equation.params)
-    functions, params = params if isinstance(params, tuple) else ((), params)  # a pair in 0.7
+    functions, params = (
+        params if isinstance(params, tuple) else ((), params)
+    )  # JAX 0.7 gives a pair
     with equation.ctx.manager:
         outputs = equation.primitive.bind(*functions, *inputs, **params)
     return outputs if equation.primitive.multiple_results else [outputs]
@@ -26,13 +28,19 @@ def is_built_in(constant_bytes: int) -> bool:
 
 
 def detected_coordinator(scheduler: str) -> str | None:
-    """Where JAX would have the processes of "slurm" or "ompi" meet. It has no public way to ask."""
+    """The coordinator that JAX's cluster detection picks under "slurm" or "ompi", if it can.
+
+    JAX has no public way to ask. Naming the method keeps it from querying a cloud or Kubernetes.
+    """
     from jax._src.clusters import ClusterEnv
 
-    kind = next(kind for kind in ClusterEnv._cluster_types if kind.name == scheduler)
-    if not kind.is_env_present():
+    method = next(method for method in ClusterEnv._cluster_types if method.name == scheduler)
+    if not method.is_env_present():
         return None
-    return ClusterEnv.auto_detect_unset_distributed_params(None, 1, 0, [0], scheduler, None)[0]
+    try:
+        return ClusterEnv.auto_detect_unset_distributed_params(None, 1, 0, [0], scheduler, None)[0]
+    except RuntimeError:  # JAX 0.12 recognizes Open MPI 5, but needs mpi4py for the address
+        return None
 
 
 def joined_processes() -> int:
@@ -41,7 +49,7 @@ def joined_processes() -> int:
 
     if not jax.distributed.is_initialized():
         return 1
-    from jax._src.distributed import global_state  # it has no public way to tell the number yet
+    from jax._src.distributed import global_state  # JAX has no public way to ask this early
 
     return global_state.num_processes
 
@@ -71,7 +79,7 @@ def before_first_cuda_topology(load: Callable[[], None]) -> None:
 
 
 def compile_for_absent_gpus(lowered: Any, options: dict[str, Any]) -> tuple[Any, str]:
-    """The compiled program and its text. Older versions must be told not to tune, and to write."""
+    """The compiled program and its HLO. Before JAX 0.10.2, that needs a dump and no autotuning."""
     import jax
 
     if jax.__version_info__ >= (0, 10, 2):

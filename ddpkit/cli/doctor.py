@@ -36,14 +36,14 @@ def doctor(
     process_id: ProcessId = None,
     join_timeout: JoinTimeout = None,
 ) -> None:
-    """Say what JAX sees on this machine, and whether its devices can talk."""
+    """Say what JAX sees on this machine, and whether its devices can communicate."""
     if not 0 < timeout <= 86_400:
         raise UsageError(f"--timeout is {timeout:g}: use seconds above 0, up to a day")
     flags = (coordinator, processes, process_id, join_timeout)
-    speaks = find_job(*flags).local_id == 0  # one report for each machine
+    reports = find_job(*flags).local_id == 0  # one report for each machine
 
     def section(title: str, lines: Iterable[str]) -> None:
-        if speaks:
+        if reports:
             print(title, *(f"  {line}".rstrip() for line in lines), sep="\n", flush=True)
 
     section("Versions", _versions())  # first, in case JAX cannot even be imported
@@ -100,7 +100,7 @@ def _machine() -> Iterable[str]:
     yield from (
         f"{name}={x}" for name, x in sorted(os.environ.items()) if name.startswith(SETTINGS)
     )
-    # Names alone, since a proxy's address may hold a password.
+    # Show only the names, since a proxy's address may hold a password.
     if proxies := sorted(name for name in os.environ if name.lower().endswith("_proxy")):
         yield f"proxy variables, which workers bypass among themselves: {', '.join(proxies)}"
 
@@ -134,7 +134,7 @@ def _links(devices: Sequence[Any]) -> list[str]:
         lines += [f"{i}: at {tuple(device.coords)} in the grid" for i, device in enumerate(devices)]
     if devices[0].platform == "cpu":
         lines.append("CPU devices talk through memory within a process, and by TCP between them.")
-    return lines or ["This machine does not tell."]
+    return lines or ["This machine does not report its topology."]
 
 
 def _give_up(error: Exception, remedies: Sequence[str]) -> NoReturn:

@@ -8,17 +8,17 @@ from ddpkit.cluster.job import JOIN_SECONDS
 
 Coordinator = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="For several machines: where process 0 listens."),
+    typer.Option(metavar="HOST:PORT", help="For several machines: where rank 0 listens."),
 ]
 Processes = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Processes in all, if you start each one yourself."),
+    typer.Option(metavar="N", help="The world size, if you start each process yourself."),
 ]
-ProcessId = Annotated[int | None, typer.Option(metavar="I", help="Which of them this is, from 0.")]
+ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This process's rank, from 0.")]
 JoinTimeout = Annotated[
     float | None,
     typer.Option(
-        metavar="SECONDS", help=f"How long to wait for the others.  [default: {JOIN_SECONDS:g}]"
+        metavar="SECONDS", help=f"How long to wait for all ranks.  [default: {JOIN_SECONDS:g}]"
     ),
 ]
 
@@ -28,11 +28,13 @@ def launch(
         list[str] | None,
         typer.Argument(metavar="-- COMMAND", help="train, doctor or SCRIPT.py, with its flags."),
     ] = None,
-    processes: Annotated[int, typer.Option(metavar="N", help="Processes, on all machines.")] = 2,
+    processes: Annotated[
+        int, typer.Option(metavar="N", help="The world size, on all machines.")
+    ] = 2,
     machines: Annotated[
         int, typer.Option(metavar="N", help="Machines, each of which runs this command.")
     ] = 1,
-    machine: Annotated[int, typer.Option(metavar="I", help="Which of them this is, from 0.")] = 0,
+    machine: Annotated[int, typer.Option(metavar="I", help="This machine's index, from 0.")] = 0,
     coordinator: Coordinator = None,
     join_timeout: JoinTimeout = None,
 ) -> None:

@@ -1,11 +1,11 @@
-"""The signals that ask a run to stop: a scheduler's, Ctrl-C, and that of a closing terminal."""
+"""The signals that stop a run: SIGTERM from a scheduler, Ctrl-C, and a terminal's SIGHUP."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
 
-_HANG_UP = getattr(signal, "SIGHUP", signal.SIGTERM)  # Windows has none
+_HANG_UP = getattr(signal, "SIGHUP", signal.SIGTERM)  # Windows has no SIGHUP
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, _HANG_UP})
 
 

@@ -1,4 +1,4 @@
-"""Whether devices can talk: one small all-reduce, with a time limit in place of a hang."""
+"""Check that devices can communicate, with one small all-reduce under a time limit."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ FIRST_COLLECTIVE_SECONDS = 120.0
 
 
 class Unhealthy(ConnectionError):
-    """The devices did not answer, or answered wrongly."""
+    """A collective timed out, or gave a wrong result."""
 
 
 def within(seconds: float, what: str, work: Callable[[], T]) -> T:
-    """The result of `work`, or `Unhealthy` if it takes too long. Nothing can stop it, though."""
+    """The result of `work`. After `seconds` this raises `Unhealthy`, and `work` keeps running."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -32,7 +32,7 @@ def within(seconds: float, what: str, work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)  # a pool's thread would hold up the exit
+    thread = threading.Thread(target=run, daemon=True)  # a thread pool would block the exit
     thread.start()
     thread.join(seconds)
     if not outcome.done():
@@ -41,7 +41,7 @@ def within(seconds: float, what: str, work: Callable[[], T]) -> T:
 
 
 def check_all_reduce(devices: Sequence[Device], seconds: float) -> None:
-    """Sum a different number from each device, and compare what every local device got."""
+    """Sum a different number from each device, and check the result on every local device."""
     n = len(devices)
     what = f"an all-reduce over {n} devices"
     for got in within(seconds, what, lambda: _all_reduce(devices)):
@@ -50,7 +50,7 @@ def check_all_reduce(devices: Sequence[Device], seconds: float) -> None:
 
 
 def require_contact(devices: Sequence[Device]) -> None:
-    """Before a long run: fail, with advice, where its first collective would hang."""
+    """Fail with advice before a long run starts, if its first collective would hang."""
     if len(devices) == 1 or (devices[0].platform == "cpu" and jax.process_count() == 1):
         return
     try:
@@ -62,7 +62,7 @@ def require_contact(devices: Sequence[Device]) -> None:
 
 
 def remedies(devices: Sequence[Device]) -> list[str]:
-    """What usually cures a failed all-reduce on such devices, the likeliest first."""
+    """The usual remedies for a failed all-reduce on these devices, the likeliest first."""
     found = []
     if jax.process_count() > 1:
         found.append(
@@ -86,4 +86,4 @@ def _all_reduce(devices: Sequence[Device]) -> list[np.ndarray]:
         lambda x: jax.lax.psum(x, DATA_AXIS), mesh=mesh, in_specs=P(DATA_AXIS), out_specs=P()
     )
     total = jax.jit(summed)(put(numbers, NamedSharding(mesh, P(DATA_AXIS))))
-    return [np.asarray(piece.data) for piece in total.addressable_shards]
+    return [np.asarray(shard.data) for shard in total.addressable_shards]

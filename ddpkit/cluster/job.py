@@ -1,8 +1,13 @@
-"""Which of how many processes this is, and where they meet: from flags or from a scheduler."""
+"""A process's rank, the world size and the coordinator's address, from flags or a scheduler.
+
+JAX's cluster detection supplies the coordinator. It cannot supply the rest: it does not know how
+many processes share a machine, takes a Slurm batch script for a whole job, and lacks Open MPI 5.
+"""
 
 import ipaddress
 import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,22 +15,27 @@ from ddpkit import compat
 from ddpkit.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
-JOIN_SECONDS = 45.0  # how long the first to arrive waits for the last
+JOIN_SECONDS = 45.0  # how long the first worker to arrive waits for the last
 
 
 @dataclass(frozen=True)
 class Job:
-    """One process's place among the processes of a run. Process 0 listens at `coordinator`."""
+    """One process's place in a distributed run. Rank 0 listens at `coordinator`."""
 
-    processes: int = 1
-    process_id: int = 0
+    processes: int = 1  # the world size
+    process_id: int = 0  # the rank
     coordinator: str = ""
-    local_processes: int = 1  # the same two numbers, counting this machine alone
-    local_id: int = 0
+    local_processes: int = 1  # the number of processes on this machine
+    local_id: int = 0  # the local rank
     timeout: float = JOIN_SECONDS
 
+    @property
+    def worker_name(self) -> str:
+        """What error messages call this process."""
+        return f"worker {self.process_id} on {socket.gethostname()}"
+
     def variables(self) -> dict[str, str]:
-        """The environment in which `find_job` finds this job."""
+        """The environment variables through which `ddpkit launch` passes this job to a worker."""
         return {name: str(getattr(self, field)) for field, name in _LAUNCH.items()}
 
 
@@ -57,7 +67,7 @@ def find_job(
     process_id: int | None = None,
     timeout: float | None = None,
 ) -> Job:
-    """The arguments, with what they leave out taken from `ddpkit launch`, Open MPI or Slurm."""
+    """This process's job. Omitted arguments come from `ddpkit launch`, Open MPI or Slurm."""
     if processes == 1 and not process_id:
         return Job()
     job, scheduler = _from_environment()
@@ -78,12 +88,12 @@ def find_job(
     }
     job = replace(job, **{name: x for name, x in given.items() if x is not None})  # type: ignore[arg-type]
     if scheduler and job.processes > 1 and not job.coordinator:
-        job = replace(job, coordinator=_scheduler_address(scheduler, job))
-    return checked(job)
+        job = replace(job, coordinator=_detect_coordinator(scheduler, job))
+    return validated(job)
 
 
-def checked(job: Job) -> Job:
-    """`job`, or an error that says which of its numbers cannot be."""
+def validated(job: Job) -> Job:
+    """Return `job`, or raise an error that names the flag with an impossible value."""
     if job.processes < 1:
         raise UsageError(f"--processes is {job.processes}: use 1 or more")
     if not 0 <= job.process_id < job.processes:
@@ -117,21 +127,21 @@ def is_loopback(host: str) -> bool:
 
 
 def listening_host(host: str) -> str:
-    """Where process 0 listens: at the address given, or for a name at all of the machine's."""
+    """Where rank 0 listens: at an IP address if `host` is one, or else on all interfaces."""
     try:
         return str(ipaddress.ip_address(host))
-    except ValueError:  # on Debian a machine's own name means loopback, but only to itself
+    except ValueError:  # Debian resolves a machine's own name to loopback, so do not resolve it
         return LOOPBACK if host == "localhost" else "0.0.0.0"
 
 
 def _from_environment() -> tuple[Job | None, str | None]:
-    """The job, and JAX's name for the scheduler. Innermost first: srun may start the others."""
+    """The job, and JAX's name for its scheduler. Slurm is last, as srun may start a launcher."""
     if job := _read(_LAUNCH):
         return job, None
     if job := _read(_OPEN_MPI):
         return job, "ompi"
     if job := _read(_SLURM):
-        return replace(job, local_processes=_slurm_tasks_here()), "slurm"
+        return replace(job, local_processes=_slurm_local_processes()), "slurm"
     return None, None
 
 
@@ -148,8 +158,8 @@ def _read(names: Mapping[str, str]) -> Job | None:
     return Job(**values)
 
 
-def _slurm_gpus_per_task() -> int:
-    """What `--gpus-per-task` gave this process, or 0. A launcher inside a task shares that out."""
+def slurm_gpus_per_task() -> int:
+    """The value of `--gpus-per-task` if this process is itself a Slurm task, or else 0."""
     if _from_environment()[1] != "slurm":
         return 0
     asked = os.environ.get("SLURM_GPUS_PER_TASK", "")  # "2", or "a100:2"
@@ -158,14 +168,14 @@ def _slurm_gpus_per_task() -> int:
     return int(found[1]) if found else 0
 
 
-def _slurm_tasks_here() -> int:
+def _slurm_local_processes() -> int:
     """Slurm writes "2(x3),1" for two tasks on each of three machines and one on the fourth."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
     tasks = [int(count) for count, machines in groups for _ in range(int(machines or 1))]
     return tasks[int(os.environ.get("SLURM_NODEID", 0))]
 
 
-def _scheduler_address(scheduler: str, job: Job) -> str:
+def _detect_coordinator(scheduler: str, job: Job) -> str:
     address = compat.detected_coordinator(scheduler)
     if address is None:
         raise UsageError(
@@ -173,6 +183,6 @@ def _scheduler_address(scheduler: str, job: Job) -> str:
             "process 0 is (Open MPI 5 does not say): add --coordinator HOST:PORT"
         )
     host, _, port = address.rpartition(":")
-    if job.local_processes == job.processes:
+    if job.local_processes == job.processes:  # a job on one machine opens no port to the network
         host = LOOPBACK
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,7 +1,6 @@
 """Join this process to the others with `jax.distributed`, and leave again."""
 
 import contextlib
-import math
 import os
 import signal
 import threading
@@ -16,15 +15,15 @@ from ddpkit import compat
 from ddpkit.cluster.job import (
     LOOPBACK,
     Job,
-    _slurm_gpus_per_task,
     find_job,
     is_loopback,
     listening_host,
+    slurm_gpus_per_task,
     split_address,
 )
 from ddpkit.cluster.machine import usable_gpus
-from ddpkit.cluster.roll_call import Absent, own_name, roll_call
-from ddpkit.cluster.watch import LOST, Watch, last_words
+from ddpkit.cluster.roll_call import MissingWorker, roll_call
+from ddpkit.cluster.watch import BAD_INPUT, WORKER_LOST, Watchdog, print_error
 from ddpkit.errors import UsageError
 
 
@@ -37,29 +36,32 @@ def join(
 ) -> Iterator[Job]:
     """Inside `with`, JAX sees the devices of all processes. Use it before any JAX operation.
 
-    What the arguments leave out comes from `ddpkit launch`, Open MPI or Slurm; without those, the
-    process runs alone. If any worker fails, dies or never arrives, every process says so and exits.
+    `processes` is the world size and `process_id` the rank. Omitted arguments come from `ddpkit
+    launch`, Open MPI or Slurm, and without those the process runs alone. If a worker fails, dies
+    or never arrives, every process exits with an error that names the worker.
     """
     job = find_job(coordinator, processes, process_id, timeout)
     if job.processes == 1:
         yield job
         return
     try:
-        lines, own_address = roll_call(job)
-    except Absent as error:
-        last_words(str(error))
-        raise SystemExit(LOST) from None
-    watch = Watch(job, lines)
+        peers, own_address = roll_call(job)
+    except MissingWorker as error:
+        print_error(str(error))
+        raise SystemExit(WORKER_LOST) from None
+    watchdog = Watchdog(job, peers)
     try:
-        _start_jax(job, own_address)
+        _initialize_jax(job, own_address)
         yield job
     except BaseException as error:
-        if not (isinstance(error, SystemExit) and not error.code):
-            _fail(watch, job, error)
+        if not (isinstance(error, SystemExit) and not error.code):  # `sys.exit(0)` is no failure
+            _abort_all(watchdog, job.worker_name, error)
         raise
     finally:
-        watch.finish()
+        watchdog.finish()
         jax.distributed.shutdown()
+        for peer in peers:
+            peer.close()
 
 
 def stay_local() -> None:
@@ -67,40 +69,42 @@ def stay_local() -> None:
 
     This is for a program that calls `jax.distributed.initialize` for processes on one machine.
     """
-    _route(LOOPBACK, LOOPBACK)
+    _configure_network(LOOPBACK, LOOPBACK)
 
 
-def own_gpus(job: Job, gpus: int) -> list[int] | None:
-    """This process's share of the `gpus` NVIDIA GPUs that it sees. None is all there are."""
-    if job.local_processes == 1 or 0 < gpus < job.local_processes:  # a scheduler has chosen
+def local_gpu_ids(job: Job, gpus: int) -> list[int] | None:
+    """Which of its `gpus` visible NVIDIA GPUs this process uses. None means all of them.
+
+    JAX's cluster detection would give one GPU to each process, however many the machine has.
+    """
+    if job.local_processes == 1 or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    if 0 < gpus <= _slurm_gpus_per_task():  # it sees only those that are its own
-        return None
-    each = gpus // job.local_processes or 1  # with another maker's GPUs, one each
+    if 0 < gpus < job.local_processes or 0 < gpus <= slurm_gpus_per_task():
+        return None  # the scheduler has already hidden the GPUs of the other processes
+    each = gpus // job.local_processes or 1  # we cannot count another maker's GPUs, so take one
     return list(range(job.local_id * each, (job.local_id + 1) * each))
 
 
-def _start_jax(job: Job, own_address: str) -> None:
+def _initialize_jax(job: Job, own_address: str) -> None:
     host, port = split_address(job.coordinator)
-    _route(host, own_address)
+    _configure_network(host, own_address)
     listen = listening_host(host)
-    chosen = job.local_processes == 1 or "JAX_LOCAL_DEVICE_IDS" in os.environ
     on_sigterm = signal.getsignal(signal.SIGTERM)
     jax.distributed.initialize(
         job.coordinator,
         job.processes,
         job.process_id,
-        local_device_ids=None if chosen else own_gpus(job, usable_gpus()),
-        cluster_detection_method="deactivate",
-        initialization_timeout=max(math.ceil(job.timeout), 30),
+        local_device_ids=local_gpu_ids(job, usable_gpus()),
+        cluster_detection_method="deactivate",  # the default may query a cloud's metadata server
         coordinator_bind_address=f"[{listen}]:{port}" if ":" in listen else f"{listen}:{port}",
     )
+    # JAX installs a handler that only records SIGTERM, so the signal would stop nothing.
     if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # JAX has taken it over, and only notes it
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
-def _route(coordinator_host: str, own_address: str) -> None:
-    # Only the coordinator's connection skips the proxy, so downloads still work.
+def _configure_network(coordinator_host: str, own_address: str) -> None:
+    # Only the connection to the coordinator bypasses a proxy, so downloads still work.
     exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [coordinator_host, exempt]))  # noqa: SIM112
     jax.config.update("jax_check_proxy_envs", False)
@@ -109,15 +113,17 @@ def _route(coordinator_host: str, own_address: str) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def _fail(watch: Watch, job: Job, error: BaseException) -> NoReturn:
-    name = own_name(job)
+def _abort_all(watchdog: Watchdog, name: str, error: BaseException) -> NoReturn:
+    """End every worker, because `error` has left the `with` block of the worker called `name`."""
     if isinstance(error, KeyboardInterrupt):
-        watch.fail(f"{name} was interrupted", 128 + signal.SIGINT, 128 + signal.SIGINT)
+        # When a signal stops `fit`, its exception has the signal's status and names the saved step.
+        status = getattr(error, "exit_status", 128 + signal.SIGINT)
+        watchdog.abort(f"{name}: {str(error) or 'Stopped by SIGINT'}", status, status)
     if isinstance(error, UsageError | OSError):
-        watch.fail(f"{name}: {error}", 2, others=2)
+        watchdog.abort(f"{name}: {error}", BAD_INPUT, BAD_INPUT)
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else 1
-        watch.fail(f"{name} exited with {error.code!r}, so all workers stop", status)
-    time.sleep(1)  # if a collective failed because another worker died, the watch says so first
+        watchdog.abort(f"{name} exited with {error.code!r}, so all workers stop", status)
+    time.sleep(1)  # if a collective failed because a worker died, the watchdog reports that first
     traceback.print_exception(error)
-    watch.fail(f"{name} raised {type(error).__name__}, so all workers stop", 1)
+    watchdog.abort(f"{name} raised {type(error).__name__}, so all workers stop", 1)

@@ -1,4 +1,4 @@
-"""Start this machine's workers, pass signals on to them, and leave none behind."""
+"""Start this machine's workers, forward signals to them, and end them all if one fails."""
 
 import os
 import signal
@@ -12,14 +12,14 @@ from pathlib import Path
 
 from ddpkit._limits import require_within
 from ddpkit.cluster._stopping import STOP_SIGNALS, handled_by
-from ddpkit.cluster.job import JOIN_SECONDS, LOOPBACK, Job, checked
+from ddpkit.cluster.job import JOIN_SECONDS, LOOPBACK, Job, validated
 from ddpkit.cluster.machine import usable_gpus
-from ddpkit.cluster.watch import LOST, last_words
+from ddpkit.cluster.watch import BAD_INPUT, WORKER_LOST, print_error
 from ddpkit.cluster.worker import is_script
 from ddpkit.errors import UsageError, divisors, either
 
 COMMANDS = ("train", "doctor")
-GRACE_SECONDS = 5  # for the others to stop by themselves after one has failed
+GRACE_SECONDS = 5  # how long the other workers have to exit by themselves after one has failed
 
 
 def launch(
@@ -31,21 +31,22 @@ def launch(
     coordinator: str | None = None,
     timeout: float = JOIN_SECONDS,
 ) -> int:
-    """Run `["train", ...]` or `["script.py", ...]` as this machine's share of `processes`.
+    """Run `["train", ...]` or `["script.py", ...]` in this machine's workers.
 
-    Returns the exit status, which is 0 only if that of every worker is.
+    `processes` is the world size, and each of the `machines` starts an equal number of workers.
+    Returns the exit status, which is 0 only if every worker exits with 0.
     """
     _require_runnable(command)
     jobs = _jobs(processes, machines, machine, coordinator, timeout)
-    # A new interpreter each: a fork of a process in which JAX has started would deadlock.
+    # Each worker is a new interpreter, because a fork would deadlock once JAX has started.
     arguments = [sys.executable, "-P", "-m", "ddpkit.cluster.worker", *command]
     workers: dict[int, subprocess.Popen[bytes]] = {}
 
-    def pass_on(number: int, _: object) -> None:  # the workers save before they stop
+    def forward(number: int, _: object) -> None:  # the workers save before they stop
         for worker in workers.values():
             worker.send_signal(number)
 
-    with handled_by(pass_on):
+    with handled_by(forward):
         try:
             for job in jobs:
                 env = os.environ | job.variables()
@@ -80,7 +81,7 @@ def _require_runnable(command: Sequence[str]) -> None:
 def _jobs(
     processes: int, machines: int, machine: int, coordinator: str | None, timeout: float
 ) -> list[Job]:
-    first = checked(Job(processes, 0, coordinator or free_address(), timeout=timeout))
+    first = validated(Job(processes, 0, coordinator or free_address(), timeout=timeout))
     require_within("devices", processes, "--processes")
     if machines < 1 or processes % machines:
         raise UsageError(
@@ -90,27 +91,27 @@ def _jobs(
     if not 0 <= machine < machines:
         raise UsageError(f"--machine is {machine}: use 0 to {machines - 1}")
     if machines > 1 and coordinator is None:
-        raise UsageError("several machines need a place to meet: add --coordinator HOST:PORT")
-    here = processes // machines
-    require_within("processes on one machine", here, "the number of processes on this machine")
-    if 0 < (gpus := usable_gpus()) < here:
+        raise UsageError("several machines need a coordinator: add --coordinator HOST:PORT")
+    local = processes // machines
+    require_within("processes on one machine", local, "the number of processes on this machine")
+    if 0 < (gpus := usable_gpus()) < local:
         raise UsageError(
-            f"{here} processes need a GPU each, but this machine has {gpus}: start at most "
+            f"{local} processes need a GPU each, but this machine has {gpus}: start at most "
             f"{gpus} on it, or set JAX_PLATFORMS=cpu to run them on the CPU"
         )
     return [
-        replace(first, process_id=machine * here + i, local_processes=here, local_id=i)
-        for i in range(here)
+        replace(first, process_id=machine * local + i, local_processes=local, local_id=i)
+        for i in range(local)
     ]
 
 
 def _wait(workers: dict[int, subprocess.Popen[bytes]]) -> dict[int, int]:
-    """Until all have ended, or shortly after one fails. Returns the failures, earliest first."""
+    """Wait for all workers, or briefly after a failure. Returns each failed rank's status."""
     failures: dict[int, int] = {}
     deadline = float("inf")
     while time.monotonic() < deadline:
-        statuses = {number: worker.poll() for number, worker in workers.items()}
-        failures |= {number: status for number, status in statuses.items() if status}
+        statuses = {rank: worker.poll() for rank, worker in workers.items()}
+        failures |= {rank: status for rank, status in statuses.items() if status}
         if None not in statuses.values():
             break
         if failures:
@@ -120,18 +121,18 @@ def _wait(workers: dict[int, subprocess.Popen[bytes]]) -> dict[int, int]:
 
 
 def _report(failures: dict[int, int]) -> int:
+    """Name the worker whose failure ended the job, and return the launcher's exit status."""
     if not failures:
         return 0
-    # Those that stop because of another exit with LOST, or JAX aborts them.
-    number = min(
-        failures, key=lambda number: (failures[number] == LOST, failures[number] == -signal.SIGABRT)
-    )
-    status = failures[number]
+    # A worker that stops because of another exits with WORKER_LOST, or is aborted by JAX.
+    rank = min(failures, key=lambda r: (failures[r] == WORKER_LOST, failures[r] == -signal.SIGABRT))
+    status = failures[rank]
     if status < 0:
         hint = ", which is also how the system ends a process when memory runs out"
         name = signal.Signals(-status).name if -status in set(signal.Signals) else -status
-        last_words(f"worker {number} was killed by {name}{hint if name == 'SIGKILL' else ''}")
+        print_error(f"worker {rank} was killed by {name}{hint if name == 'SIGKILL' else ''}")
         return 128 - status
-    if status not in (2, LOST, *(128 + x for x in STOP_SIGNALS)):  # those have said why
-        last_words(f"worker {number} exited with status {status}")
+    already_explained = (BAD_INPUT, WORKER_LOST, *(128 + number for number in STOP_SIGNALS))
+    if status not in already_explained:
+        print_error(f"worker {rank} exited with status {status}")
     return status

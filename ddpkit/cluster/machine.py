@@ -46,7 +46,7 @@ def jax_plugins() -> dict[str, str]:
 
 
 def numa_nodes() -> list[str]:
-    """A line for each group of cores that has memory of its own. Only Linux tells."""
+    """A line for each NUMA node, a group of cores with memory of its own. Linux only."""
     lines = []
     for node in sorted(NUMA.glob("node[0-9]*"), key=lambda path: int(path.name[4:])):
         facts = [

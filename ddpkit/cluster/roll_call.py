@@ -1,11 +1,11 @@
-"""Before JAX starts, every worker calls process 0, so that one who is missing can be named.
+"""The rendezvous before `jax.distributed.initialize`: every worker connects to rank 0.
 
-The roll call borrows the coordinator's port. Its lines stay open, for `watch.py`.
+When JAX's own rendezvous times out, it aborts the process without naming the missing rank. So
+rank 0 first listens on the coordinator's port itself. The connections stay open for `watch.py`.
 """
 
 import contextlib
 import json
-import selectors
 import socket
 import time
 from typing import Any
@@ -13,65 +13,80 @@ from typing import Any
 from ddpkit.cluster.job import Job, is_loopback, listening_host, split_address
 from ddpkit.errors import UsageError
 
-_LONGEST_MESSAGE = 2**16
+_MAX_MESSAGE_BYTES = 2**20
+_REPLY_SECONDS = 10  # the time allowed for a message that the other side sends at once
 
 
-class Absent(TimeoutError):
-    """A worker did not come to the roll call."""
+class MissingWorker(TimeoutError):
+    """A worker did not arrive at the rendezvous."""
 
 
-class Line:
-    """A connection to another worker, which carries one JSON object a line."""
+class Peer:
+    """The connection to another worker. Each message is a JSON object on a line of its own."""
 
-    def __init__(self, connection: socket.socket, name: str = "") -> None:
-        connection.settimeout(5)
-        self.connection, self.name = connection, name
-        self._unread = b""
-
-    def fileno(self) -> int:
-        return self.connection.fileno()
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.name = connection, ""
+        self._reader = connection.makefile("rb")
 
     def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # a broken line shows when it is read
+        with contextlib.suppress(OSError):  # `receive` is what reports a broken connection
             self.connection.sendall(json.dumps(message).encode() + b"\n")
 
-    def receive(self) -> list[dict[str, Any]]:
-        """The messages that have come. Raises EOFError if the line is dead, or is not ours."""
+    def receive(self, timeout: float | None = None) -> dict[str, Any]:
+        """The next message. Raises EOFError if none comes, or if another program is talking."""
         try:
-            data = self.connection.recv(_LONGEST_MESSAGE)
-            *whole, self._unread = (self._unread + data).split(b"\n")
-            if not data or len(self._unread) > _LONGEST_MESSAGE:
-                raise EOFError
-            return [dict(json.loads(text)) for text in whole]
+            self.connection.settimeout(timeout)
+            return dict(json.loads(self._reader.readline(_MAX_MESSAGE_BYTES)))
         except (OSError, ValueError, TypeError) as error:
             raise EOFError from error
 
-
-def own_name(job: Job) -> str:
-    """What messages call this process."""
-    return f"worker {job.process_id} on {socket.gethostname()}"
-
-
-def roll_call(job: Job) -> tuple[list[Line], str]:
-    """Wait for everyone. Returns the open lines, and the address at which the others reach us."""
-    return _answer(job) if job.process_id else _call(job)
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)  # this wakes a thread that is in `receive`
+        self._reader.close()
+        self.connection.close()
 
 
-def _call(job: Job) -> tuple[list[Line], str]:
-    present: dict[int, Line] = {}
+def roll_call(job: Job) -> tuple[list[Peer], str]:
+    """Wait for all ranks. Returns this worker's peers, and the address at which they reach it."""
+    deadline = time.monotonic() + job.timeout
+    return _connect(job, deadline) if job.process_id else _accept_all(job, deadline)
+
+
+def _accept_all(job: Job, deadline: float) -> tuple[list[Peer], str]:
+    peers: list[Peer] = []
+    missing = set(range(1, job.processes))
     try:
         with _listen(job) as server:
-            _collect(server, job, present)
-    except (Absent, UsageError) as error:
-        for line in present.values():
-            line.send(refused=str(error), absent=isinstance(error, Absent))
-            line.connection.close()
+            while missing:
+                server.settimeout(max(deadline - time.monotonic(), 0.01))
+                try:
+                    peer = Peer(server.accept()[0])
+                except TimeoutError:
+                    raise _did_not_arrive(sorted(missing), job) from None
+                try:
+                    hello = peer.receive(_REPLY_SECONDS)
+                    peer.name, rank, world_size = hello["name"], hello["rank"], hello["world_size"]
+                except (EOFError, KeyError):  # some other program has connected to this port
+                    peer.close()
+                    continue
+                peers.append(peer)
+                if world_size != job.processes:
+                    raise _conflict(f"{peer.name} expects {world_size} processes", job)
+                if rank not in missing:
+                    raise _conflict(f"two processes say that they are worker {rank}", job)
+                missing.remove(rank)
+                deadline = min(deadline, time.monotonic() + hello["seconds_left"])
+    except (MissingWorker, UsageError) as error:
+        for peer in peers:
+            peer.send(error=str(error), missing=isinstance(error, MissingWorker))
+            peer.close()
         raise
-    lines = list(present.values())
-    address = min((line.connection.getsockname()[0] for line in lines), key=is_loopback)
-    for line in lines:
-        line.send(name=own_name(job), address=address)
-    return lines, address
+    # If any worker is on another machine, the workers on this one must not listen on loopback.
+    address = min((peer.connection.getsockname()[0] for peer in peers), key=is_loopback)
+    for peer in peers:
+        peer.send(name=job.worker_name, address=address)
+    return peers, address
 
 
 def _listen(job: Job) -> socket.socket:
@@ -80,82 +95,52 @@ def _listen(job: Job) -> socket.socket:
     try:
         return socket.create_server((listening_host(host), port), family=family, backlog=1024)
     except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
         raise UsageError(
-            f"worker 0 cannot listen at {job.coordinator} ({error.strerror.partition(' (')[0]}): "  # type: ignore[union-attr]
-            "give a --coordinator with an address of its machine and a free port"
+            f"worker 0 cannot listen at {job.coordinator} ({cause}): give a --coordinator with an "
+            "address of its machine and a free port"
         ) from error
 
 
-def _collect(server: socket.socket, job: Job, present: dict[int, Line]) -> None:
-    deadline = time.monotonic() + job.timeout
-    with selectors.DefaultSelector() as selector:
-        selector.register(server, selectors.EVENT_READ)
-        while missing := [i for i in range(1, job.processes) if i not in present]:
-            if time.monotonic() >= deadline:
-                raise _never_arrived(missing, job)
-            for key, _ in selector.select(deadline - time.monotonic()):
-                if key.fileobj is server:
-                    line = Line(server.accept()[0])
-                    selector.register(line, selectors.EVENT_READ, line)
-                    continue
-                try:
-                    for hello in key.data.receive():
-                        _admit(key.data, hello, job, present)
-                        deadline = min(deadline, time.monotonic() + hello["seconds_left"])
-                except (EOFError, KeyError):  # a stranger, or a worker that may yet come back
-                    selector.unregister(key.data)
-                    key.data.connection.close()
-                    for number in [i for i, line in present.items() if line is key.data]:
-                        del present[number]
-
-
-def _admit(line: Line, hello: dict[str, Any], job: Job, present: dict[int, Line]) -> None:
-    number, line.name = hello["process_id"], hello["name"]
-    if hello["processes"] != job.processes:
-        problem = f"{line.name} expects {hello['processes']} processes, worker 0 {job.processes}"
-    elif number in present:
-        problem = f"two processes say that they are worker {number}"
-    else:
-        present[number] = line
-        return
-    present[-1] = line  # so that it hears why
-    raise UsageError(f"{problem}: give all the same --processes, and each its own --process-id")
-
-
-def _answer(job: Job) -> tuple[list[Line], str]:
-    deadline = time.monotonic() + job.timeout
+def _connect(job: Job, deadline: float) -> tuple[list[Peer], str]:
     while True:
         try:
-            line = Line(socket.create_connection(split_address(job.coordinator), timeout=2))
+            leader = Peer(socket.create_connection(split_address(job.coordinator), timeout=2))
             break
         except OSError as error:
             if time.monotonic() >= deadline:
-                raise _never_arrived([0], job, f" ({error.strerror or error})") from None
+                raise _did_not_arrive([0], job, f" ({error.strerror or error})") from None
             time.sleep(0.1)
-    left = deadline - time.monotonic()
-    line.send(
-        process_id=job.process_id, processes=job.processes, name=own_name(job), seconds_left=left
+    # Rank 0 gives up at the earliest deadline of any worker, and tells all who is missing.
+    left = max(deadline - time.monotonic(), 0)
+    leader.send(
+        name=job.worker_name, rank=job.process_id, world_size=job.processes, seconds_left=left
     )
-    line.connection.settimeout(max(left, 0) + 5)  # worker 0 gives up first, and says who is missing
     try:
-        while not (messages := line.receive()):
-            pass
-        reply = messages[0]
-        if "refused" in reply:
-            raise (Absent if reply["absent"] else UsageError)(reply["refused"])
-        line.name, own = reply["name"], line.connection.getsockname()[0]
+        reply = leader.receive(left + _REPLY_SECONDS)
+        if "error" in reply:
+            leader.close()
+            raise (MissingWorker if reply["missing"] else UsageError)(reply["error"])
+        leader.name, address = reply["name"], leader.connection.getsockname()[0]
+        return [leader], reply["address"] if is_loopback(address) else address
     except (EOFError, KeyError):
-        raise Absent(
+        leader.close()
+        raise MissingWorker(
             f"worker 0 stopped, or another program holds {job.coordinator}: see worker 0's "
             "output, or use another port"
         ) from None
-    line.connection.settimeout(5)
-    return [line], reply["address"] if is_loopback(own) else own
 
 
-def _never_arrived(missing: list[int], job: Job, cause: str = "") -> Absent:
-    return Absent(
-        f"{', '.join(f'worker {i}' for i in missing)} did not arrive at {job.coordinator} within "
-        f"{job.timeout:g} s{cause}: check that all {job.processes} processes were started with "
-        "that --coordinator and that no firewall blocks it, or raise --join-timeout"
+def _conflict(problem: str, job: Job) -> UsageError:
+    return UsageError(
+        f"{problem}: give every worker --processes {job.processes}, as worker 0 has, and a "
+        "--process-id of its own"
+    )
+
+
+def _did_not_arrive(ranks: list[int], job: Job, cause: str = "") -> MissingWorker:
+    return MissingWorker(
+        f"{', '.join(f'worker {rank}' for rank in ranks)} did not arrive at {job.coordinator} "
+        f"within {job.timeout:g} s{cause}: check that all {job.processes} processes were started "
+        "with that --coordinator and that no firewall blocks it, or raise --join-timeout"
     )

@@ -1,4 +1,4 @@
-"""What `ddpkit launch` runs: a command or a script, which ends when the launcher does."""
+"""A worker of `ddpkit launch`: it runs a command or a script, and exits if the launcher does."""
 
 import os
 import runpy
@@ -13,7 +13,7 @@ def is_script(word: str) -> bool:
 
 
 def _end_with_launcher() -> None:
-    # Our input is a pipe from the launcher, which the system closes however the launcher ends.
+    # Standard input is a pipe from the launcher. It closes even if the launcher is killed.
     os.read(0, 1)
     os._exit(1)
 

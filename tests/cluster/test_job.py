@@ -1,15 +1,17 @@
+import contextlib
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from jax._src.clusters import ClusterEnv, SlurmCluster
 
 from ddpkit import UsageError
 from ddpkit.cluster import Job, find_job, launch, launcher
 from ddpkit.cluster.job import listening_host, split_address
-from ddpkit.cluster.joining import own_gpus
+from ddpkit.cluster.joining import local_gpu_ids
 from ddpkit.cluster.launcher import free_address
-from ddpkit.cluster.roll_call import Absent, roll_call
+from ddpkit.cluster.roll_call import MissingWorker, roll_call
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "4097", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}
 SRUN = BATCH_SCRIPT | {
@@ -36,6 +38,16 @@ def test_srun_is_detected_and_a_batch_script_is_not(environment):
     assert find_job() == Job()
 
 
+def test_only_the_scheduler_in_the_environment_is_asked(environment, monkeypatch):
+    for method in ClusterEnv._cluster_types:
+        if method is not SlurmCluster:  # some of these would query a cloud's metadata server
+            monkeypatch.setattr(method, "is_env_present", lambda: pytest.fail("it was asked"))
+    environment(SRUN)
+    assert find_job().coordinator == "gpu07:61441"
+    environment({})
+    assert find_job() == Job()
+
+
 def test_a_job_on_one_machine_stays_on_loopback(environment):
     environment(SRUN | {"SLURM_STEP_TASKS_PER_NODE": "5", "SLURM_NODEID": "0"})
     assert find_job().coordinator == "127.0.0.1:61441"
@@ -43,8 +55,16 @@ def test_a_job_on_one_machine_stays_on_loopback(environment):
     assert split_address("[::1]:80") == ("::1", 80)
 
 
+def test_jax_finds_the_coordinator_of_open_mpi_4(environment):
+    ranks = {"SIZE": "4", "RANK": "3", "LOCAL_SIZE": "2", "LOCAL_RANK": "1"}
+    variables = {f"OMPI_COMM_WORLD_{name}": value for name, value in ranks.items()}
+    environment(variables | {"OMPI_MCA_orte_hnp_uri": "8192.0;tcp://node1:34911"})
+    assert find_job() == Job(4, 3, "node1:61442", local_processes=2, local_id=1)
+
+
 def test_open_mpi_5_needs_a_coordinator(environment):
-    environment({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"})
+    ranks = {"SIZE": "2", "RANK": "1", "LOCAL_SIZE": "1", "LOCAL_RANK": "0"}
+    environment({f"OMPI_COMM_WORLD_{name}": value for name, value in ranks.items()})
     with pytest.raises(UsageError, match="add --coordinator"):
         find_job()
     assert find_job("node1:80") == Job(2, 1, "node1:80")
@@ -95,35 +115,58 @@ def test_bad_launches(monkeypatch, command, options, message):
 )
 def test_a_slurm_task_uses_all_the_gpus_that_it_was_given(environment, given):
     environment(SRUN)
-    assert own_gpus(find_job(), 2) == [1]  # two tasks here, which see the same two
+    assert local_gpu_ids(find_job(), 2) == [1]  # two tasks here, which see the same two
     environment(SRUN | given)
-    assert own_gpus(find_job(), 2) is None
-    assert own_gpus(find_job(), 4) == [2, 3]  # with --gpu-bind=none each sees the others' too
+    assert local_gpu_ids(find_job(), 2) is None
+    assert local_gpu_ids(find_job(), 4) == [2, 3]  # with --gpu-bind=none each sees the others' too
     environment(SRUN | given | Job(processes=2, process_id=1, local_processes=2).variables())
-    assert own_gpus(Job(local_processes=2, local_id=1), 2) == [1]
+    assert local_gpu_ids(Job(local_processes=2, local_id=1), 2) == [1]
 
 
 def test_processes_share_out_a_machines_gpus():
-    assert [own_gpus(Job(local_processes=2, local_id=i), 4) for i in (0, 1)] == [[0, 1], [2, 3]]
-    assert own_gpus(Job(local_processes=1), 8) is None
-    assert own_gpus(Job(local_processes=4, local_id=3), 1) is None
+    assert [local_gpu_ids(Job(local_processes=2, local_id=i), 4) for i in (0, 1)] == [
+        [0, 1],
+        [2, 3],
+    ]
+    assert local_gpu_ids(Job(local_processes=1), 8) is None
+    assert local_gpu_ids(Job(local_processes=4, local_id=3), 1) is None
 
 
 @pytest.mark.parametrize(
     ("callers", "error", "message"),
     [
-        ([(4, 0), (4, 2)], Absent, "worker 1, worker 3 did not arrive"),
+        ([(4, 0), (4, 2)], MissingWorker, "worker 1, worker 3 did not arrive"),
         ([(3, 0), (3, 1), (3, 1)], UsageError, "two processes say that they are worker 1"),
         ([(2, 0), (3, 1)], UsageError, "expects 3 processes"),
     ],
 )
 def test_everyone_at_the_roll_call_hears_what_is_wrong(callers, error, message):
-    address = free_address()
+    address, timeout = free_address(), 2 if error is MissingWorker else 60
     with ThreadPoolExecutor(len(callers)) as pool:
-        calls = [pool.submit(roll_call, Job(*caller, address, timeout=2)) for caller in callers]
+        calls = [
+            pool.submit(roll_call, Job(*caller, address, timeout=timeout)) for caller in callers
+        ]
     for call in calls:
         with pytest.raises(error, match=message):
             call.result()
+
+
+def test_the_roll_call_ignores_another_program_that_connects():
+    address = free_address()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(roll_call, Job(2, 0, address))
+        while not call.done():
+            with contextlib.suppress(ConnectionRefusedError):
+                with socket.create_connection(split_address(address)) as browser:
+                    browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
+                break
+        [leader], own_address = roll_call(Job(2, 1, address))
+    [worker], leader_address = call.result()
+    leader.close()
+    worker.close()
+    assert leader.name == f"worker 0 on {socket.gethostname()}"
+    assert worker.name == f"worker 1 on {socket.gethostname()}"
+    assert own_address == leader_address == "127.0.0.1"
 
 
 def test_a_port_in_use_is_a_mistake():

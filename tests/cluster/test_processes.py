@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -21,6 +22,7 @@ from ddpkit.cluster.launcher import free_address
 from ddpkit.training import TrainConfig, read_history, train
 
 pytestmark = pytest.mark.system
+LONG = pytest.mark.long
 
 SETTINGS = {"layers": 1, "heads": 2, "width": 8, "context": 8, "batch_size": 6, "steps": 30}
 SETTINGS |= {"optimizer": "sgd", "warmup": 2, "dropout": 0.1}  # SGD shows a wrong scale
@@ -31,16 +33,16 @@ LAUNCH = [*DDPKIT, "launch", "--processes", "2", "--join-timeout", "200", "--"]
 PATIENCE = 300  # seconds; only a hang takes this long
 SCRIPT = """
 import os, pathlib, signal, sys, time
-from ddpkit import cluster
+from ddpkit import UsageError, cluster
 from ddpkit.cluster import watch
-watch.SILENT_SECONDS = {silence}
+watch.HEARTBEAT_TIMEOUT = {silence}
 with cluster.join() as job:
     pathlib.Path(f"joined{{job.process_id}}").touch()
     if job.process_id == {culprit}:
         while len(list(pathlib.Path().glob("joined*"))) < job.processes:
             time.sleep(0.01)
         {deed}
-    time.sleep(600)
+    time.sleep({idle})
 """
 
 
@@ -64,6 +66,17 @@ def start(tmp_path):
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def proxy():
+    """The variables of a proxy that never answers, and that nothing may connect to."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}"
+        yield dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), address) | {"no_proxy": ""}
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
 
 
 @pytest.fixture(scope="module")
@@ -108,25 +121,29 @@ def assert_equal(out, one_device, devices):
     assert (summary["processes"], summary["devices"]) == (2, devices)
 
 
-def script(tmp_path, culprit=-1, deed="pass", silence=40):
-    (tmp_path / "job.py").write_text(SCRIPT.format(culprit=culprit, deed=deed, silence=silence))
+def script(tmp_path, culprit=-1, deed="pass", silence=40, idle=600):
+    """A job in which the rank `culprit` runs `deed`, once all ranks have joined."""
+    code = SCRIPT.format(culprit=culprit, deed=deed, silence=silence, idle=idle)
+    (tmp_path / "job.py").write_text(code)
     return "job.py"
 
 
-def test_zero3_equals_one_device_and_bypasses_a_proxy(start, tmp_path, one_device):
-    with socket.create_server(("127.0.0.1", 0)) as proxy:  # it never answers
-        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        env = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), address)
-        flags = ["--data=text.txt", "--devices=4", "--strategy=zero3", "--out=run"]
-        output = finish(start(*LAUNCH, "train", *FLAGS, *flags, env=env | {"no_proxy": ""}))
-        proxy.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            proxy.accept()
+def start_by_hand(start, name, world_size):
+    env = {"DDPKIT_COORDINATOR": free_address(), "DDPKIT_PROCESSES": str(world_size)}
+    env["DDPKIT_JOIN_TIMEOUT"] = "200"
+    ranks = map(str, range(world_size))
+    return [start(sys.executable, name, env=env | {"DDPKIT_PROCESS_ID": rank}) for rank in ranks]
+
+
+@LONG
+def test_zero3_equals_one_device(start, tmp_path, one_device, proxy):
+    flags = ["--data=text.txt", "--devices=4", "--strategy=zero3", "--out=run"]
+    output = finish(start(*LAUNCH, "train", *FLAGS, *flags, env=proxy))
     assert output.count("Validation loss") == 1
     assert_equal(tmp_path / "run", one_device, devices=4)
 
 
-def test_ddp_equals_one_device_through_a_killed_worker(start, tmp_path, one_device):
+def test_ddp_equals_one_device_through_a_killed_worker(start, tmp_path, one_device, proxy):
     flags = ["--data=text.txt", "--devices=4", "--out=run", "--checkpoint-every=5"]
     launcher = start(*LAUNCH, "train", *FLAGS, *flags)
     wait_for((tmp_path / "run/checkpoints/10").exists, launcher)
@@ -140,10 +157,13 @@ def test_ddp_equals_one_device_through_a_killed_worker(start, tmp_path, one_devi
     assert not any(map(alive, workers))
     assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
 
-    assert "Resuming from" in finish(start(*LAUNCH, "train", "--resume", "--out=run"))
+    output = finish(start(*LAUNCH, "train", "--resume", "--out=run", env=proxy))
+    assert "Resuming from" in output
+    assert output.count("Validation loss") == 1
     assert_equal(tmp_path / "run", one_device, devices=4)
 
 
+@LONG
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
 def test_mpirun_equals_one_device(start, one_device):
     with tempfile.TemporaryDirectory() as folder:
@@ -179,6 +199,27 @@ def test_sigterm_to_the_launcher_saves_and_stops(start, tmp_path):
     assert (tmp_path / f"run/checkpoints/{step}").is_dir()
 
 
+FIT = """
+import itertools, os, signal, numpy as np, optax, ddpkit
+with ddpkit.cluster.join() as job:
+    def batches():
+        for step in itertools.count():
+            if step == 3 and job.process_id == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            yield {"x": np.ones(2, np.float32)}
+    strategy = ddpkit.parallelize(lambda w, b: (b["x"] * w) ** 2, optax.sgd(0.1), "ddp")
+    ddpkit.fit(strategy, np.float32(1), batches(), steps=10**9, out="run")
+"""
+
+
+@LONG
+def test_sigterm_to_one_worker_of_a_script_saves_and_gives_its_status(start, tmp_path):
+    (tmp_path / "script.py").write_text(FIT)
+    output = finish(start(*LAUNCH, "script.py"), 128 + signal.SIGTERM)
+    step = re.search(r"Stopped by SIGTERM after step (\d+), which is saved", output)[1]
+    assert (tmp_path / "run/checkpoints" / step).is_dir()
+
+
 def test_two_launchers_meet_and_refuse_different_flags(start):
     meet = [*LAUNCH[:-1], "--machines=2", f"--coordinator={free_address()}"]
     command = ["--", "train", *FLAGS, "--data=text.txt", "--out=run"]
@@ -186,30 +227,71 @@ def test_two_launchers_meet_and_refuse_different_flags(start):
         assert "the processes differ in --seed:" in finish(launcher, 2)
 
 
-@pytest.mark.parametrize("present", [0, 1])
+@pytest.mark.parametrize("present", [0, pytest.param(1, marks=LONG)])
 def test_a_worker_that_never_arrives_is_named(start, present):
     flags = [f"--coordinator={free_address()}", "--processes=2", f"--process-id={present}"]
     output = finish(start(*DDPKIT, "train", *flags, "--join-timeout=1"), 3)
     assert output.startswith(f"Error: worker {1 - present} did not arrive")
 
 
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
+
+
 @pytest.mark.parametrize(
-    ("culprit", "deed", "silence", "said"),
+    ("world_size", "culprit", "deed", "status", "said"),
     [
-        (0, "os.kill(os.getpid(), signal.SIGKILL)", 40, "died"),
-        (1, "os.kill(os.getpid(), signal.SIGSTOP)", 8, "has been silent"),
-        (1, "1 / 0", 40, "raised ZeroDivisionError"),
+        pytest.param(3, 1, KILL, 3, " died", marks=pytest.mark.every_version),
+        (2, 1, FREEZE, 3, " has been silent"),
+        (2, 1, "1 / 0", 3, " raised ZeroDivisionError"),
+        (2, 1, "raise UsageError('no such file')", 2, ": no such file"),
+        pytest.param(2, 0, FREEZE, 3, " has been silent", marks=LONG),
+        pytest.param(2, 0, "1 / 0", 3, " raised ZeroDivisionError", marks=LONG),
+        pytest.param(2, 1, "sys.exit(7)", 3, " exited with 7", marks=LONG),
+        pytest.param(2, 1, "raise KeyboardInterrupt", 130, ": Stopped by SIGINT", marks=LONG),
     ],
 )
-def test_without_a_launcher_the_survivor_names_the_lost(
-    start, tmp_path, culprit, deed, silence, said
+def test_without_a_launcher_the_survivors_name_the_lost(
+    start, tmp_path, world_size, culprit, deed, status, said
 ):
-    name = script(tmp_path, culprit, deed, silence)
-    env = {"DDPKIT_COORDINATOR": free_address(), "DDPKIT_PROCESSES": "2"}
-    workers = [start(sys.executable, name, env=env | {"DDPKIT_PROCESS_ID": i}) for i in "01"]
-    output, _ = workers[1 - culprit].communicate(timeout=PATIENCE)
-    assert workers[1 - culprit].returncode, output
-    assert f"worker {culprit} on {socket.gethostname()} {said}" in output
+    name = script(tmp_path, culprit, deed, silence=8 if deed == FREEZE else 40)
+    survivors = start_by_hand(start, name, world_size)
+    del survivors[culprit]
+    for survivor in survivors:
+        assert f"worker {culprit} on {socket.gethostname()}{said}" in finish(survivor, status)
+
+
+@LONG
+def test_without_a_launcher_the_survivor_names_a_dead_coordinator(start, tmp_path):
+    survivor = start_by_hand(start, script(tmp_path, 0, KILL), 2)[1]
+    output, _ = survivor.communicate(timeout=PATIENCE)
+    assert survivor.returncode, output  # JAX may abort it before it can exit with 3
+    assert f"worker 0 on {socket.gethostname()} died" in output
+
+
+@pytest.mark.parametrize(
+    "busy", [pytest.param(0, marks=pytest.mark.every_version), pytest.param(1, marks=LONG)]
+)
+def test_a_worker_that_is_busy_for_longer_than_the_heartbeat_timeout_is_not_lost(
+    start, tmp_path, busy
+):
+    spin = "end = time.monotonic() + 7\n        while time.monotonic() < end: pass"
+    for worker in start_by_hand(start, script(tmp_path, busy, spin, silence=4, idle=0), 2):
+        assert "Error" not in finish(worker)
+
+
+@LONG
+def test_a_pause_of_the_whole_job_is_not_a_failure(start, tmp_path):
+    wait = "while not os.path.exists('go'): time.sleep(0.01)"
+    workers = start_by_hand(start, script(tmp_path, 0, wait, silence=4, idle=0), 2)
+    wait_for(lambda: len(list(tmp_path.glob("joined*"))) == 2, workers[0])
+    for number, seconds in ((signal.SIGSTOP, 7), (signal.SIGCONT, 2)):
+        for worker in workers:
+            worker.send_signal(number)
+        time.sleep(seconds)
+    (tmp_path / "go").touch()
+    for worker in workers:
+        assert "Error" not in finish(worker)
 
 
 def test_workers_end_with_a_killed_launcher(start, tmp_path):
