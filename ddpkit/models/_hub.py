@@ -123,8 +123,9 @@ def _hub_files(name: str) -> list[str]:
         if hub.is_offline_mode():  # Another program filled the cache. Read it as transformers does.
             folder = Path(hub.snapshot_download(repo, revision=commit, local_files_only=True))
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        # This call caches the list, so that later runs need no network.
-        hub.snapshot_download(repo, revision=commit, allow_patterns="config.json")
+        with hub.utils.disable_progress_bars():
+            # This call caches the list, so that later runs need no network.
+            hub.snapshot_download(repo, revision=commit, allow_patterns="config.json")
         return list(hub.list_repo_files(repo, revision=commit))
 
 
