@@ -4,6 +4,8 @@ import contextlib
 import errno
 import itertools
 import json
+import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +18,6 @@ from ddpkit.training._checkpoint_files import SUBFOLDER, list_checkpoints, local
 from ddpkit.training.logs import MetricsLog, Record, as_lines, write_whole
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Folder:
@@ -46,19 +47,13 @@ class Folder:
             if is_leader():
                 self.path.mkdir(parents=True, exist_ok=True)
                 try:
-                    stack.enter_context(self._lock)
+                    if _supports_locks(self.path):
+                        stack.enter_context(self._lock)
                 except filelock.Timeout:
-                    # Without flock, filelock falls back to a marker file, which outlives a crash.
                     raise UsageError(
                         f"another process is training in {self.path}: stop it first, or choose "
-                        "another folder. If none is, a job was killed on a file system without "
-                        f"locks: delete {self._lock.lock_file}"
+                        "another folder"
                     ) from None
-                except NotImplementedError:  # older versions of filelock have no fallback
-                    pass
-                except OSError as error:
-                    if error.errno not in _NO_LOCKS:
-                        raise
             yield
 
     def open_log(self, step: int) -> MetricsLog:
@@ -101,6 +96,23 @@ class Folder:
             )
             vars(explained).update(vars(error))  # `fit` attaches the last good state to its errors
             raise explained from error
+
+
+def _supports_locks(folder: Path) -> bool:
+    """Some clusters' file systems have no `flock`, and a run there goes without a lock.
+
+    filelock would fall back to a marker file, which outlives a crash and locks a requeued job out.
+    """
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
 
 
 def _parse_record(line: bytes) -> Record | None:

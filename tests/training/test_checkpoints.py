@@ -15,7 +15,7 @@ from flax import nnx
 import ddpkit
 from ddpkit import UsageError
 from ddpkit.sharding import is_key, named_leaves
-from ddpkit.training.run_folder import RunFolder
+from ddpkit.training import load_model
 
 RNG = np.random.default_rng(0)
 PARAMS = {"w": RNG.normal(size=(5, 3)).astype("f4"), "b": np.zeros(3, "f4")}
@@ -277,7 +277,7 @@ def test_load_params_reads_a_stored_run_as_plain_orbax_does(version):
     import orbax.checkpoint as ocp
 
     run = Path(__file__).parent / f"stored_runs/version-{version}"
-    loaded = named_leaves({"params": ddpkit.load_params(run, RunFolder(run).read().gpt.shapes())})
+    loaded = named_leaves({"params": ddpkit.load_params(run, load_model(run).config.shapes())})
     with ocp.PyTreeCheckpointer() as reader:
         names = reader.metadata(run / "checkpoints/60").custom_metadata["arrays"]
         as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))

@@ -416,23 +416,12 @@ def test_a_url_is_refused_before_anything_is_written(url, strategy, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore:.*flock")
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_without_flock_a_requeued_job_resumes_or_is_told_how(
-    number, strategy, tmp_path, monkeypatch
-):
-    def resume():
-        return ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, resume=True)
-
+def test_without_flock_a_requeued_job_resumes(number, strategy, tmp_path, monkeypatch):
     ddpkit.fit(strategy, PARAMS, batch, 2, tmp_path)
     monkeypatch.setattr(fcntl, "flock", lambda *_: raising(OSError(number, "no locks")))
-    (tmp_path / ".lock").write_text("4321\nanother-node\n")  # as a killed job leaves it
-    try:
-        result = resume()
-    except UsageError as error:  # which of the two depends on the version of filelock
-        Path(str(error).partition("delete ")[2]).unlink()
-        result = resume()
-    assert_is_by_hand(result, 4)
+    (tmp_path / ".lock").write_text("4321\nanother-node\n")  # filelock's marker of a killed job
+    assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, resume=True), 4)
 
 
 @pytest.mark.parametrize("name", ["pmap", "zero3"])
