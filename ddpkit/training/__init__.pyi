@@ -1,6 +1,6 @@
 from ._converting import convert as convert
 from .config import TrainConfig as TrainConfig
-from .loop import Diverged as Diverged
+from .divergence import Diverged as Diverged
 from .loop import FitResult as FitResult
 from .loop import fit as fit
 from .model import TextModel as TextModel

@@ -11,6 +11,7 @@ from ddpkit.errors import UsageError, import_extra
 from ddpkit.models._hub import CHAT_TEMPLATES
 from ddpkit.models._published_configs import published
 from ddpkit.models.pretrained import as_published
+from ddpkit.training._checkpoint_files import local_path
 from ddpkit.training.model import TextModel
 from ddpkit.training.run_folder import load_model
 
@@ -24,7 +25,7 @@ def convert(model: TextModel | str | Path, out: str | Path) -> Path:
     The weights are float32, with any adapters merged. The tokenizer is included, with the
     special tokens, chat templates and generation settings of the model that it came from.
     """
-    out, safetensors = Path(out).expanduser(), import_extra("safetensors.numpy", "gpt2")
+    out, safetensors = local_path(out), import_extra("safetensors.numpy", "gpt2")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UsageError(f"{out} already holds something: give a new or empty folder")
     model = model if isinstance(model, TextModel) else load_model(model)

@@ -34,8 +34,10 @@ from ddpkit.training import checkpoints
 from ddpkit.training._progress import say
 from ddpkit.training._room import REMEDY, is_out_of_memory, require_room
 from ddpkit.training.config import FIXED, TrainConfig, flag
+from ddpkit.training.divergence import Diverged, diverged
+from ddpkit.training.evaluation import mean_metrics
 from ddpkit.training.logs import Record
-from ddpkit.training.loop import Diverged, diverged, fit, mean_metrics
+from ddpkit.training.loop import fit
 from ddpkit.training.model import (
     TextModel,
     find_sources,
@@ -373,20 +375,24 @@ def _warn_of_changes(before: TrainConfig, config: TrainConfig) -> None:
 
 @contextlib.contextmanager
 def _with_advice(config: TrainConfig) -> Iterator[None]:
-    """Add to the loop's errors what to type next."""
+    """Add to the loop's errors what to type next. They keep their `fit_result`."""
     try:
         yield
     except Diverged as error:
-        raise Diverged(f"{error}: an --lr below {config.peak_lr:g}") from None
-    except Interrupted as stop:
-        if config.out is None:
-            raise
-        command = f"ddpkit train --resume --out {shlex.quote(str(config.out))}"
-        raise Interrupted(f"{stop}. Go on with: {command}", stop.exit_status - 128) from None
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise UsageError(f"a step ran out of memory: {REMEDY}") from error
+        if error.blames_learning_rate:
+            error.args = (f"{error}: an --lr below {config.peak_lr:g}",)
         raise
+    except Interrupted as stop:
+        if config.out is not None:
+            command = f"ddpkit train --resume --out {shlex.quote(str(config.out))}"
+            stop.args = (f"{stop}. Go on with: {command}",)
+        raise
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        explained = UsageError(f"a step ran out of memory: {REMEDY}")
+        vars(explained).update(vars(error))
+        raise explained from error
 
 
 def _summary(

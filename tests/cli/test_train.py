@@ -65,6 +65,8 @@ def test_train_fills_a_fresh_folder_and_sample_reads_it(tmp_path, capsys):
         ("--width 4096 --batch-size 10000000", "GB of memory, and the machine has"),
         ("--resume", "--out"),
         ("--out text.txt", "is a file"),
+        ("--out s3://bucket/run", "is a URL"),
+        ("--val-data text.txt", "nothing is left to train on"),
         ("--out text.txt/run", "Not a directory"),
     ],
 )

@@ -137,9 +137,10 @@ def test_a_signal_saves_and_the_run_goes_on_elsewhere(config, result, tmp_path):
             signal.raise_signal(signal.SIGINT)
 
     handler = signal.getsignal(signal.SIGINT)
-    with pytest.raises(Interrupted, match=r"SIGINT after step 26.*--resume"):
+    with pytest.raises(Interrupted, match=r"SIGINT after step 26.*--resume") as stop:
         training.train(replace(config, out=tmp_path), on_step=interrupt)
     assert signal.getsignal(signal.SIGINT) is handler
+    assert stop.value.fit_result.state.step == 26
     assert saved_steps(tmp_path) == [20, 26]
     assert not (tmp_path / "summary.json").exists()
 
@@ -259,7 +260,7 @@ def test_edited_metrics_are_told_of_and_kept(out, result):
     edited = "\r\n".join([*lines[:3], *odd, *reversed(lines[3:]), lines[7]]).encode("utf-8-sig")
     (out / "metrics.jsonl").write_bytes(edited)
     (theirs := out / "tensorboard/events.out.tfevents.1.laptop").touch()
-    with pytest.warns(UserWarning, match=r"line 4 of .*metrics\.jsonl.*leaving out 5"):
+    with pytest.warns(UserWarning, match=r"metrics\.jsonl is damaged or was edited"):
         assert training.resume(out).history == result.history
     assert (out / "metrics.damaged.jsonl").read_bytes() == edited
     assert theirs.exists()

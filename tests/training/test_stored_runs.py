@@ -13,7 +13,7 @@ from ddpkit.training._checkpoint_files import FORMAT_VERSION
 STORED = Path(__file__).parent / "stored_runs"
 GREEDY = {1: "many devices, one answer.\nmany dev"}
 GREEDY[2] = GREEDY[1]  # a Llama with adapters and a published kind of tokenizer, saved padded
-GREEDY[3] = "many devices, one answer."  # it stops at its end token
+GREEDY[3] = "many devices"  # a Llama with a start token, and with the comma as a stop token
 each_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
@@ -25,12 +25,19 @@ def test_a_stored_run_gives_the_text_that_it_gave(version):
 
 @each_version
 def test_a_stored_run_resumes_with_the_losses_that_it_logged(version, tmp_path):
-    out = shutil.copytree(STORED / f"version-{version}", tmp_path / "run")
+    last = shutil.ignore_patterns("60")  # which leaves the checkpoint of step 58
+    out = shutil.copytree(STORED / f"version-{version}", tmp_path / "run", ignore=last)
     logged = training.read_history(out)
-    shutil.rmtree(out / "checkpoints/60")  # which leaves that of step 58
     resumed = training.resume(out, data=STORED / "text.txt", strategy="single")
     # Step 59 tests the weights and the batch; step 60 also the optimizer's state and its recipe.
     assert resumed.history[58:] == [pytest.approx(line, rel=1e-4) for line in logged[58:]]
+
+
+def test_a_stored_run_converts_with_the_files_of_its_source(tmp_path):
+    out = training.convert(STORED / "version-3", tmp_path)
+    assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [2, 4]}
+    assert json.loads((out / "config.json").read_text())["pad_token_id"] == 2
+    assert (out / "chat_template.jinja").read_text() == "{{ bos_token }}{{ messages[0].content }}"
 
 
 @pytest.mark.parametrize("stored", ["{}", '{"model": null}'])
@@ -60,6 +67,7 @@ OLD_TOKENS = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", OLD_TOKENS)
 def test_an_old_run_keeps_its_tokens_also_once_it_is_rewritten(name, tmp_path):
     data, more, prompt_ids, greedy = OLD_TOKENS[name]

@@ -255,7 +255,8 @@ def test_processes_whose_weights_differ_under_one_name_are_refused(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     launch = [sys.executable, "-m", "ddpkit", "launch", "--processes", "2", "--join-timeout", "200"]
     worker = [tmp_path / "worker.py", tmp_path, DOCUMENTS]
-    printed = subprocess.check_output([*launch, "--", *worker], text=True, timeout=600)
+    env = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    printed = subprocess.check_output([*launch, "--", *worker], env=env, text=True, timeout=600)
     assert "same trained" in printed
     assert "different the processes find different models under --init-from base" in printed
     assert "different trained" not in printed
@@ -263,7 +264,7 @@ def test_processes_whose_weights_differ_under_one_name_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [("float32", "bfloat16"), pytest.param("float16", "bfloat16", marks=pytest.mark.system)],
+    [("float32", "bfloat16"), pytest.param("float16", "bfloat16", marks=pytest.mark.long)],
 )
 def test_resuming_lora_in_another_precision_keeps_the_frozen_digits(before, after, tmp_path):
     settings = SHORT_RUN | {"init_from": write_llama(tmp_path / "base"), "lora": 2, "warmup": 0}
