@@ -15,10 +15,7 @@ from ddpkit.training import checkpoints
 from ddpkit.training._checkpoint_files import Writer, require_shared
 from ddpkit.training._folder import Folder
 from ddpkit.training._progress import Progress
-from ddpkit.training.divergence import Diverged as Diverged
-from ddpkit.training.divergence import diverged as diverged
 from ddpkit.training.evaluation import Evaluation, as_function
-from ddpkit.training.evaluation import mean_metrics as mean_metrics
 from ddpkit.training.logs import Record
 from ddpkit.training.prefetching import Batches, Prefetcher, remaining
 from ddpkit.training.signals import StopRequest
