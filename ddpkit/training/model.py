@@ -13,7 +13,7 @@ from ddpkit.data.documents import Source
 from ddpkit.data.token_files import characters_of
 from ddpkit.data.tokenizers import CharTokenizer, Tokenizer, load_tokenizer, with_start
 from ddpkit.errors import UsageError
-from ddpkit.models import _hub, lora, pretrained
+from ddpkit.models import _hub, pretrained
 from ddpkit.models.gpt import preset
 from ddpkit.models.sampling import generate
 from ddpkit.sharding import PyTree, leaf_name
@@ -125,24 +125,6 @@ def describe(config: TrainConfig, vocab_size: int | None = None) -> Any:
             )
     shorter = _with_context(own, config.context or min(own.context, FINE_TUNING_CONTEXT), name)
     return replace(shorter, max_context=own.context, **trained_as)
-
-
-def first_weights(model: Any, init_from: str | None, seed: int) -> PyTree:
-    """The first parameters, of which `strategy.place` draws or reads only each device's shard."""
-    if init_from is None:
-        return model.streamed(seed)
-    return lora.with_adapters(pretrained.stream_params(init_from, model), model.lora, seed)
-
-
-def pinned(config: TrainConfig, commit: str | None = None) -> tuple[TrainConfig, str | None]:
-    """`config` with its name on the hub fixed to one commit, by default the current one."""
-    setting = "tokenizer" if config.init_from is None else "init_from"
-    name = getattr(config, setting)
-    if name is None or not _hub.is_hub_name(name):
-        return config, None
-    commit = commit or _hub.pin(name).partition("@")[2]
-    change: Any = {setting: f"{name.partition('@')[0]}@{commit}"}
-    return replace(config, **change), commit
 
 
 def frozen_in(half: Any, model: Any, params: PyTree) -> PyTree:

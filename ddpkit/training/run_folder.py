@@ -113,9 +113,7 @@ class RunFolder(Folder):
             return self._config(stored)
 
     def read_revision(self) -> str | None:
-        """The hub's commit that the run started from, if there is a run."""
-        if not self.settings.exists():
-            return None
+        """The hub's commit that the run started from."""
         with self._parsing() as stored:
             return stored.get("revision")
 

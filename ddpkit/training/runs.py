@@ -7,7 +7,6 @@ import math
 import shlex
 import statistics
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,18 +15,16 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from ddpkit._streamed import Streamed
 from ddpkit.cluster.health import require_contact
-from ddpkit.cluster.processes import barrier, differing, is_leader, require_same
+from ddpkit.cluster.processes import barrier, is_leader, require_same
 from ddpkit.costs.gpus import identify
 from ddpkit.costs.memory import total_bytes
 from ddpkit.data.corpus import Corpus
-from ddpkit.data.documents import VALIDATION, Source
 from ddpkit.devices import describe, training_devices
 from ddpkit.errors import UsageError
 from ddpkit.models._description import Description, step_flops
 from ddpkit.models.layered import LayeredModel
-from ddpkit.sharding import Batch, PyTree, named_leaves
+from ddpkit.sharding import Batch, named_leaves
 from ddpkit.strategies import State, Strategy, find_strategy, parallelize
 from ddpkit.strategies._core.precision import half_dtype
 from ddpkit.training import checkpoints
@@ -38,23 +35,16 @@ from ddpkit.training.divergence import Diverged, diverged
 from ddpkit.training.evaluation import mean_metrics
 from ddpkit.training.logs import Record
 from ddpkit.training.loop import fit
-from ddpkit.training.model import (
-    TextModel,
-    find_sources,
-    first_weights,
-    frozen_in,
-    new_model,
-    pinned,
-)
+from ddpkit.training.model import TextModel
 from ddpkit.training.optimizers import make_optimizer, make_schedule
 from ddpkit.training.run_folder import RunFolder, StoredRun
 from ddpkit.training.signals import Interrupted, StopRequest
+from ddpkit.training.starting import first_params, new_run, resumed_run, stored_shapes
 
 OnStep: TypeAlias = Callable[[Record], None] | None
 
 ESTIMATE_BATCHES = 8  # of validation text, for each point of the curve
 BUCKET_MB = 25  # for the hand-written all-reduces; the size that PyTorch's DDP uses
-_SLOW_TO_READ = 10**7  # bytes of text
 _PATHS = ("data", "val_data", "tokenizer", "init_from", "out")  # may differ between machines
 
 
@@ -190,12 +180,11 @@ def _run(
     require_contact(devices := pick_devices(config))
     folder = None if config.out is None else RunFolder(config.out)
     found = earlier, saved = _inspect(folder, resuming)
-    if folder and saved:
-        run, corpus = _resumed_run(config, folder, quiet)
-    else:
-        run, corpus = _new_run(
-            config, folder.read_revision() if folder and resuming else None, quiet
-        )
+    if stored := folder if saved else None:
+        run, corpus = resumed_run(config, stored, quiet)
+    else:  # a run that died before its first checkpoint keeps the hub's commit that it had
+        revision = folder.read_revision() if folder and earlier else None
+        run, corpus = new_run(config, revision, quiet)
     settings = {flag(name): x for name, x in vars(config).items() if name not in _PATHS}
     require_same({**settings, "their text": corpus.sha256, "the checkpoints they see": saved})
 
@@ -204,10 +193,9 @@ def _run(
     say(_introduction(run, corpus, strategy), quiet)
     if resuming and not saved:
         say(f"There is no checkpoint in {config.out}: starting afresh from step 0.", quiet)
-    if folder and saved:
-        params = _shapes_to_restore(run.model, strategy.half, folder.checkpoints)
-    else:
-        params = frozen_in(strategy.half, run.model, _first_params(run))
+    params = (
+        stored_shapes(run, strategy.half, stored) if stored else first_params(run, strategy.half)
+    )
     every, gather = max(config.steps // 10, 50), total_bytes(run.model.shapes()) <= gather_bytes
     data = _Data(corpus, strategy, config.batch_size, config.seed, config.dropout > 0, every)
 
@@ -228,7 +216,7 @@ def _run(
             keep_checkpoints=config.keep_checkpoints,
             gather=gather,
             quiet=quiet,
-            on_start=functools.partial(_record_start, folder, run, earlier if saved else None),
+            on_start=functools.partial(_record_start, folder, run, earlier if stored else None),
             on_step=on_step,
         )
         say(f"Validating on all {len(corpus.validation):,} held-out tokens.", quiet)
@@ -255,97 +243,6 @@ def _inspect(folder: RunFolder | None, resuming: bool) -> tuple[TrainConfig | No
             "start a new run in another --out"
         )
     return folder.read_config(), saved
-
-
-def _new_run(config: TrainConfig, revision: str | None, quiet: bool) -> tuple[StoredRun, Corpus]:
-    if config.lora and not config.init_from:
-        warnings.warn("--lora freezes random weights here: add --init-from", stacklevel=4)
-    source, validation = find_sources(config)
-    _announce_reading(source, quiet)
-    at_revision, revision = pinned(config, revision)
-    model, tokenizer = new_model(at_revision)
-    corpus = Corpus.read(source, tokenizer, model.context, validation)
-    held_out = _held_out_files(source)
-    run = StoredRun(
-        config, model, tokenizer, corpus.sha256, source.format_version, held_out, revision
-    )
-    return run, corpus
-
-
-def _resumed_run(config: TrainConfig, folder: RunFolder, quiet: bool) -> tuple[StoredRun, Corpus]:
-    """The stored run under the new settings, once it is certain that its tokens are the same."""
-    run = folder.read()
-    if (config.val_data is None) != (run.config.val_data is None):
-        raise UsageError(
-            f"the run in {folder.path} held out the end of its data, which --val-data would "
-            "change: leave it out, or start a new run in another --out"
-        )
-    source, validation = find_sources(config, run.data_format, run.held_out_files)
-    _announce_reading(source, quiet)
-    try:
-        corpus = Corpus.read_training(source, run.tokenizer, run.model.context, validation is None)
-    except UsageError as error:  # unknown characters, or too few: most likely other data
-        raise UsageError(f"{_other_data(run, source)}. Reading it failed: {error}") from error
-    if corpus.sha256 != run.data_sha256:
-        raise UsageError(_other_data(run, source))
-    if validation is not None:
-        corpus.read_validation(validation, run.tokenizer)
-    return replace(run, config=config, held_out_files=_held_out_files(source)), corpus
-
-
-def _other_data(run: StoredRun, source: Source) -> str:
-    """Why the tokens of `source` are not those that the run was trained on."""
-    if seen := sorted(set(_held_out_files(source)) - set(run.held_out_files)):
-        return (
-            f"--val-data takes {seen[0]} out of {source.name}, and the run in {run.config.out} "
-            "did not leave it out: validate on other text, or start a new run in another --out"
-        )
-    was = f"{run.config.data} as it was then"
-    if run.config.data == source.name == "python-docs":
-        was = "the python-docs of another Python version"
-    return (
-        f"the run in {run.config.out} was trained on other data ({was}), not on the text of "
-        f"{source.name}: give that text as --data, or start a new run in another --out"
-    )
-
-
-def _held_out_files(source: Source) -> list[str]:
-    folder = Path(source.name).expanduser()
-    return [Path(x).relative_to(folder).as_posix() for x in source.left_out.get(VALIDATION, [])]
-
-
-def _announce_reading(source: Source, quiet: bool) -> None:
-    if source.bytes > _SLOW_TO_READ:
-        say(f"Reading {source.name}.", quiet)
-
-
-def _first_params(run: StoredRun) -> PyTree:
-    """The parameters at step 0. Each process reads published ones itself, so they are compared."""
-    name = pinned(run.config, run.revision)[0].init_from
-    params = first_weights(run.model, name, run.config.seed)
-    compared = jax.process_count() > 1
-    if compared and differing({"model": run.model, "weights": name and _checksum(params)}):
-        raise UsageError(
-            f"the processes find different models under --init-from {run.config.init_from}: copy "
-            "the same folder to every machine, or name one commit on the hub as NAME@REVISION"
-        )
-    return params
-
-
-def _checksum(params: PyTree) -> int:
-    checksum = 0
-    for leaf in jax.tree.leaves(params):
-        for block in leaf.blocks() if isinstance(leaf, Streamed) else [leaf]:
-            checksum = zlib.crc32(np.ascontiguousarray(block, np.float32).data, checksum)
-    return checksum
-
-
-def _shapes_to_restore(model: Description, half: Any, folder: Path) -> PyTree:
-    """Frozen weights are held in `half` only if they were saved in it, so no digit is lost."""
-    if not model.lora or half is None:
-        return model.shapes()
-    saved_in_half = checkpoints.find_newest(folder).leaves["params/tokens"].dtype == half
-    return frozen_in(half if saved_in_half else None, model, model.shapes())
 
 
 def _record_start(

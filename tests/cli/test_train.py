@@ -78,11 +78,13 @@ def test_a_mistake_is_one_line_and_leaves_nothing(tmp_path, capsys, flags, messa
 
 
 @pytest.mark.system
-def test_plan_allocates_nothing_for_a_huge_model():
+# Where nothing fits, `plan` also searches for enough devices, which is slow under tracemalloc.
+@pytest.mark.parametrize("memory", ["1e9", pytest.param("16", marks=pytest.mark.long)])
+def test_plan_allocates_nothing_for_a_huge_model(memory):
     assert run("plan", "--model", "gpt2") == 0  # imports count for nothing
     tracemalloc.start()
     try:
-        assert run("plan", "--model", "gpt2", "--layers", "200", "--width", "240000") == 0
+        assert run(*f"plan --model gpt2 --layers 200 --width 240000 --memory {memory}".split()) == 0
         assert tracemalloc.get_traced_memory()[1] < 20e6  # one array of biases would be 200 MB
     finally:
         tracemalloc.stop()

@@ -227,6 +227,12 @@ def test_a_run_records_the_hubs_commit_and_keeps_it_when_the_branch_moves(tmp_pa
     shutil.rmtree(out / "checkpoints")  # as if it had been killed before its first save
     for name in ("summary.json", "metrics.jsonl"):
         (out / name).unlink()
+    unused = shutil.copytree(out, tmp_path / "unused")  # a new run there takes the new commit
+    assert (
+        train(TrainConfig(init_from="someone/model", out=unused, **SHORT_RUN)).losses
+        != first.losses
+    )
+    assert read_json(unused / "run.json")["revision"] == "b" * 40
     for _ in range(2):
         assert resume(out, init_from="someone/model").losses == first.losses
         assert read_json(out / "run.json")["revision"] == "a" * 40
