@@ -81,7 +81,7 @@ test-newest: $(NEWEST)/.test ## A sample of the tests and lessons closest to JAX
 	$(SIMULATED) $(NEWEST)/bin/python $(NBVAL) --nbval-lax -m "$(OTHER_VERSIONS) and not long" $(NEWEST_SAMPLE)
 
 test-gpu: $(GPU)/.test ## Compile strategies, and a lesson's claims, for GPUs that are absent
-	$(SIMULATED) $(GPU)/bin/python -c "import ddpkit._cuda_plugin as p; assert p.installed()"
+	$(SIMULATED) $(GPU)/bin/python -c "import ddpkit.utils.cuda_plugin as p; assert p.installed()"
 	$(SIMULATED) $(GPU)/bin/python $(TESTS) -m "gpu and not long"
 
 test-released: $(VENV)/.test ## The released manual, solutions and one lesson, on this library

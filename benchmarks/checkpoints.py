@@ -28,11 +28,11 @@ def worker(processes: int, layers: int, folder: str, restoring: bool) -> None:
     import orbax.checkpoint  # noqa: F401 (its import is no part of what is measured)
 
     import ddpkit
-    from ddpkit.cluster.processes import is_leader, largest
     from ddpkit.costs.memory import total_bytes
     from ddpkit.devices import find_devices
     from ddpkit.models.gpt import GPTConfig
-    from ddpkit.training import checkpoints, loop
+    from ddpkit.processes import is_leader, largest
+    from ddpkit.training import checkpoints
 
     config = GPTConfig(vocab_size=4096, layers=layers, heads=8, width=1024, context=16)
     strategy = ddpkit.parallelize(config.loss(), optax.adam(1e-3), "zero3", find_devices(processes))
@@ -62,7 +62,9 @@ def worker(processes: int, layers: int, folder: str, restoring: bool) -> None:
     with peak_of("saving"), checkpoints.Writer(Path(folder)) as writer:
         for step in range(3):
             started = time.monotonic()
-            loop._start_saving(writer, strategy, state, step, keep=1, log=None)
+            arrays, shapes = checkpoints.to_store(strategy, replace(state, step=state.step + step))
+            assert checkpoints.is_finite(arrays)
+            checkpoints.start_saving(writer, arrays, shapes, keep=1)
             held = time.monotonic() - started
             writer.wait()
             taken = time.monotonic() - started

@@ -4,14 +4,14 @@ import sys
 
 import lazy_loader
 
-from ddpkit import _cuda_plugin
+from ddpkit.utils import cuda_plugin
 
 # The public names are listed in __init__.pyi and load on first use, so `import ddpkit` is instant.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-_cuda_plugin.defer()
+cuda_plugin.defer()
 
 if "IPython" in sys.modules:
-    from ddpkit.plots._notebook import draw_reports
+    from ddpkit.plots.notebook import draw_reports
 
     draw_reports()

@@ -22,7 +22,7 @@ from .sharding import unshard as unshard
 from .strategies import STRATEGIES as STRATEGIES
 from .strategies import Technique as Technique
 from .strategies import parallelize as parallelize
-from .strategies._core.model_state import sync_batch_norm as sync_batch_norm
+from .strategies.engine.model_state import sync_batch_norm as sync_batch_norm
 from .training.checkpoints import load_model_state as load_model_state
 from .training.checkpoints import load_params as load_params
 from .training.checkpoints import restore as restore

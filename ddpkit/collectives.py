@@ -46,7 +46,7 @@ def axis_size(axis_name: str) -> int:
         ) from None
 
 
-def _leaf_by_leaf(algorithm: Callable[[Array, str], Array]) -> AllReduce:
+def _for_pytrees(algorithm: Callable[[Array, str], Array]) -> AllReduce:
     """Extend an algorithm for one flat array to all that `lax.psum` accepts."""
 
     @functools.wraps(algorithm)
@@ -66,7 +66,7 @@ def _leaf_by_leaf(algorithm: Callable[[Array, str], Array]) -> AllReduce:
     return all_reduce
 
 
-@_leaf_by_leaf
+@_for_pytrees
 def ring_all_reduce(x: Array, axis_name: str) -> Array:
     """Pass chunks round a ring, once to sum them and once to share the sums.
 
@@ -74,7 +74,7 @@ def ring_all_reduce(x: Array, axis_name: str) -> Array:
     """
     n, me = axis_size(axis_name), lax.axis_index(axis_name)
     to_next = [(i, (i + 1) % n) for i in range(n)]
-    chunks = _cut(x, n)
+    chunks = _chunks(x, n)
 
     def add_mine(step: Array, partial: Array) -> Array:
         return lax.ppermute(partial, axis_name, to_next) + chunks[(me - step - 1) % n]
@@ -87,12 +87,12 @@ def ring_all_reduce(x: Array, axis_name: str) -> Array:
     # Reduce-scatter: device i ends with the sum of chunk i. The loops' carries start from this
     # device's own chunks, not from zeros, which shard_map would type as equal on all devices.
     total = lax.fori_loop(1, n, add_mine, chunks[(me - 1) % n])
-    # All-gather: each sum goes round, and every device files it in its place.
+    # All-gather: each sum goes round, and every device stores it in its place.
     _, totals = lax.fori_loop(1, n, pass_on, (total, jnp.broadcast_to(total, chunks.shape)))
     return totals.ravel()[: x.size]
 
 
-@_leaf_by_leaf
+@_for_pytrees
 def tree_all_reduce(x: Array, axis_name: str) -> Array:
     """Sum up a binomial tree to device 0, and send the total back down it.
 
@@ -104,13 +104,13 @@ def tree_all_reduce(x: Array, axis_name: str) -> Array:
         for distance in _distances(n)
     ]
     for pairs in levels:
-        x = x + lax.ppermute(x, axis_name, pairs)  # a device that is sent nothing gets zeros
+        x = x + lax.ppermute(x, axis_name, pairs)  # A device that is sent nothing gets zeros.
     for pairs in reversed(levels):
         x = _overwrite(x, axis_name, [(parent, child) for child, parent in pairs])
     return x
 
 
-@_leaf_by_leaf
+@_for_pytrees
 def doubling_all_reduce(x: Array, axis_name: str) -> Array:
     """Recursive doubling: swap and add whole arrays with the partner 1, 2, 4, ... devices away.
 
@@ -125,7 +125,7 @@ def doubling_all_reduce(x: Array, axis_name: str) -> Array:
     return _on_a_power_of_two(double, x, axis_name)
 
 
-@_leaf_by_leaf
+@_for_pytrees
 def halving_all_reduce(x: Array, axis_name: str) -> Array:
     """Recursive halving, then doubling (Rabenseifner's algorithm).
 
@@ -134,7 +134,7 @@ def halving_all_reduce(x: Array, axis_name: str) -> Array:
     me = lax.axis_index(axis_name)
 
     def halve_then_double(x: Array, n: int) -> Array:
-        part = _cut(x, n).ravel()
+        part = _chunks(x, n).ravel()
         for distance in _distances(n):  # keep one half, and give the other to the partner
             halves, mine = part.reshape(2, -1), me // distance % 2
             part = halves[mine] + _swap(halves[1 - mine], axis_name, n, distance)
@@ -146,7 +146,7 @@ def halving_all_reduce(x: Array, axis_name: str) -> Array:
     return _on_a_power_of_two(halve_then_double, x, axis_name)
 
 
-@_leaf_by_leaf
+@_for_pytrees
 def server_all_reduce(x: Array, axis_name: str) -> Array:
     """A parameter server: device 0 receives every array, sums them, and sends each the total.
 
@@ -179,7 +179,7 @@ def find_all_reduce(choice: str | AllReduce) -> AllReduce:
     return known[choice]
 
 
-def _cut(x: Array, n: int) -> Array:
+def _chunks(x: Array, n: int) -> Array:
     """A flat array as `n` equal rows, padded with zeros."""
     return jnp.pad(x, (0, -x.size % n)).reshape(n, -1)
 
@@ -201,7 +201,7 @@ def _overwrite(x: Array, axis_name: str, pairs: list[tuple[int, int]]) -> Array:
 
 
 def _on_a_power_of_two(algorithm: Callable[[Array, int], Array], x: Array, axis_name: str) -> Array:
-    """Run `algorithm` on the first 2^k devices. The rest hand in their arrays and get the sum."""
+    """Run `algorithm` on the first 2^k devices. The others send theirs, and get the sum."""
     n = axis_size(axis_name)
     core = 2 ** (n.bit_length() - 1)
     if core == n:

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import jax
 
-from ddpkit import compat
-from ddpkit._limits import require_within
 from ddpkit.errors import UsageError
+from ddpkit.utils import compat
+from ddpkit.utils.limits import require_within
 
 Device: TypeAlias = Any  # jax.Device is a C++ class that type checkers cannot see
 
 DEFAULT_SIMULATED = 8
-_PASSED_OVER: set[str] = set()  # platforms beside which `setup` simulates; the course adds TPUs
+_PASSED_OVER: set[str] = set()  # `setup` simulates devices on these platforms. Lessons add TPUs.
 _GPU_MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",

@@ -43,12 +43,12 @@ def fill_buckets(arrays: Sequence[Any], bucket_bytes: float) -> list[list[int]]:
     filling: dict[Any, tuple[list[int], int]] = {}  # dtype -> its open bucket, and the bytes in it
     for i, array in enumerate(arrays):
         size = array.size * array.dtype.itemsize
-        bucket, held = filling.get(array.dtype, ([], 0))
-        if not bucket or held + size > bucket_bytes:
-            bucket, held = [], 0
+        bucket, used = filling.get(array.dtype, ([], 0))
+        if not bucket or used + size > bucket_bytes:
+            bucket, used = [], 0
             buckets.append(bucket)
         bucket.append(i)
-        filling[array.dtype] = bucket, held + size
+        filling[array.dtype] = bucket, used + size
     return buckets
 
 

@@ -4,20 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ddpkit._settings import COUNT, check_settings, one_of, setting
 from ddpkit.errors import UsageError
+from ddpkit.utils.settings import COUNT, check_settings, one_of, setting
 
 LossFn: TypeAlias = Callable[..., Any]
 
 PRECISIONS = ("float32", "mixed", "bfloat16", "float16")
 COMPRESSIONS = ("float16", "bfloat16")
-
-# Groups of options, from which each strategy states what it supports.
-COMMON = frozenset(
-    {"accumulate", "remat", "precision", "donate", "has_aux", "eval_fn", "trainable", "probe"}
-)
-STATEFUL = frozenset({"has_state"})
-SUMMING = frozenset({"all_reduce", "bucket_bytes", "compress"})
 
 
 @dataclass(frozen=True)

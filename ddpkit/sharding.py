@@ -24,7 +24,7 @@ CONTEXT_AXIS = "context"
 def make_mesh(devices: Sequence[Device], **sizes: int) -> Mesh:
     """Devices as a grid with named axes: `make_mesh(devices, data=4, tensor=2)`.
 
-    With no sizes, all the devices lie along one axis called "data".
+    With no sizes, all the devices are on one axis called "data".
     """
     sizes = sizes or {DATA_AXIS: len(devices)}
     grid = np.array(devices).reshape(tuple(sizes.values()))
@@ -107,7 +107,7 @@ def to_host(x: Any) -> Any:
 
 
 def put(x: Any, sharding: Sharding) -> jax.Array:
-    """A copy of `x` on the devices. Each process transfers only its own devices' parts."""
+    """A copy of `x` on the devices. Each process transfers only its own devices' shards."""
     if is_key(x):
         data = put(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

@@ -8,8 +8,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ddpkit import _cuda_plugin
 from ddpkit.devices import find_devices
+from ddpkit.utils import cuda_plugin
 
 settings.register_profile(
     "seeded",
@@ -40,7 +40,7 @@ with mock.patch.dict(os.environ, XLA_FLAGS=f"{QUICK_COMPILATION} {os.getenv('XLA
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _cuda_plugin.installed():
+    if item.get_closest_marker("gpu") and not cuda_plugin.installed():
         pytest.skip("needs ddpkit[rehearse]: run `make test-gpu`")
 
 

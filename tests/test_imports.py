@@ -9,22 +9,19 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "ddpkit"
-LAYERS = [
-    "__main__",
-    "cli",
-    "course bench",
-    "plots",
-    "training actors",
-    "costs checks",
+COURSE = ["__main__", "cli", "course", "plots"]
+TOOLS = ["bench", "training actors", "costs", "cluster models data"]
+CORE = [
+    "checks",
     "strategies",
-    "cluster",
-    "models data options fusion",
-    "collectives _settings",
+    "layers options fusion processes",
+    "collectives",
     "sharding",
-    "devices _cuda_plugin",
-    "_limits _streamed",
-    "compat errors resources _tables",
+    "devices",
+    "utils resources",
+    "errors",
 ]
+LAYERS = COURSE + TOOLS + CORE
 HEIGHT = {name: -i for i, layer in enumerate(LAYERS) for name in layer.split()}
 
 
@@ -67,7 +64,7 @@ def test_there_is_no_cycle():
 
 def test_only_compat_reaches_into_jax():
     inside = {name for name in IMPORTS if "jax._src" in MODULES[name].read_text(encoding="utf-8")}
-    assert inside == {"compat"}
+    assert inside == {"utils.compat"}
 
 
 @pytest.mark.system

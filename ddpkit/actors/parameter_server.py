@@ -13,7 +13,7 @@ import optax
 
 from ddpkit.actors.common import Client, choose_workers, require_count
 from ddpkit.sharding import Batch, PyTree, batch_size
-from ddpkit.strategies._core.objective import share
+from ddpkit.strategies.engine.loss import contribution
 
 LossFn = Callable[[PyTree, Batch], Any]
 BatchFn = Callable[[int], Batch]
@@ -148,7 +148,7 @@ class Trainer:
 
 def _mean_loss(loss_fn: LossFn, params: PyTree, batch: Batch) -> jax.Array:
     total = batch["weight"].sum() if "weight" in batch else batch_size(batch)
-    return share("loss", loss_fn(params, batch), batch, jnp.where(total > 0, total, 1))
+    return contribution("loss", loss_fn(params, batch), batch, jnp.where(total > 0, total, 1))
 
 
 def _apply(

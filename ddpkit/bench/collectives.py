@@ -10,12 +10,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ddpkit._limits import host_bytes
-from ddpkit._tables import format_table
 from ddpkit.collectives import ALL_REDUCES, find_all_reduce
 from ddpkit.devices import Device, describe, is_simulated
 from ddpkit.errors import UsageError
 from ddpkit.sharding import DATA_AXIS, make_mesh, put
+from ddpkit.utils.limits import host_bytes
+from ddpkit.utils.tables import format_table
 
 WARM_UP_CALLS = 2
 COPIES_IN_MEMORY = 6  # the input on the host and on the device, the result, and scratch space

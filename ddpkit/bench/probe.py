@@ -14,7 +14,7 @@ import psutil
 from ddpkit import training
 from ddpkit.devices import accelerators, training_devices
 from ddpkit.errors import UsageError
-from ddpkit.models._description import step_flops
+from ddpkit.models.description import step_flops
 from ddpkit.training.host_memory import keep_freed_memory
 from ddpkit.training.model import describe
 from ddpkit.training.runs import pick_devices

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ddpkit._tables import format_table
 from ddpkit.errors import UsageError
+from ddpkit.utils.tables import format_table
 
 WARM_UP_STEPS = 3
 SIMULATED_NOTE = (

@@ -1,4 +1,4 @@
-"""Hold a strategy against one device, and name the cause if it differs."""
+"""Compare a strategy with one device, and name the cause if it differs."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ddpkit.checks._one_device import OneDevice
-from ddpkit.checks._report import (
+from ddpkit.checks.one_device import OneDevice
+from ddpkit.checks.report import (
     FLOAT32_TOLERANCE,
     HALF_TOLERANCE,
     Leaf,
@@ -21,7 +21,7 @@ from ddpkit.checks._report import (
 )
 from ddpkit.sharding import PyTree, batch_size, named_leaves, to_host
 from ddpkit.strategies import State, Strategy
-from ddpkit.strategies._core.leaves import merged
+from ddpkit.strategies.engine.params import combine
 
 __all__ = ["FLOAT32_TOLERANCE", "HALF_TOLERANCE", "Leaf", "Report", "check", "compare"]
 
@@ -42,16 +42,18 @@ def check(
     """
     with jax.default_matmul_precision("highest"):
         state, placed = strategy.place(params, model_state), strategy.place_batch(batch)
-        rounded = bool(strategy.half is not None or strategy.options.compress or state.roles.narrow)
+        rounded = bool(
+            strategy.half_dtype is not None or strategy.options.compress or state.roles.half_dtypes
+        )
         if tolerance is None:
             tolerance = HALF_TOLERANCE if rounded else FLOAT32_TOLERANCE
         start = strategy.gather_state(state)
         one = OneDevice(strategy, start.params, start.model_state, batch)
-        weights = start.roles.trained(start.params)
+        weights = start.roles.trainable(start.params)
 
         grads = _gradients(strategy, state, placed)
         right, (means, new_state) = one.step(weights)
-        allowed = _allowance(one, weights, right, tolerance)
+        allowed = _allowed_errors(one, weights, right, tolerance)
         gradient = compared("gradient", grads, right, allowed)
         evaluation = _evaluation(one, weights, state, placed, tolerance)
         state, metrics = strategy.step(state, placed, probe=False)
@@ -60,14 +62,14 @@ def check(
 
         # Weights of zero hide the gradient of all that comes before them. So try others too.
         if _agree(gradient) and (others := _without_zeros(weights)) is not None:
-            whole = replace(start, params=merged(others, start.params))
+            whole = replace(start, params=combine(others, start.params))
             grads, right = (
                 _gradients(strategy, strategy.place_state(whole), placed),
                 one.step(others)[0],
             )
             if not not_finite(right, right):
                 second = compared(
-                    "gradient", grads, right, _allowance(one, others, right, tolerance)
+                    "gradient", grads, right, _allowed_errors(one, others, right, tolerance)
                 )
                 gradient = gradient if _agree(second) else second
 
@@ -75,7 +77,7 @@ def check(
             *_metrics("", metrics, means, tolerance),
             *evaluation,
             *gradient,
-            *compared("new parameter", start.roles.trained(after.params), new_weights, leeway),
+            *compared("new parameter", start.roles.trainable(after.params), new_weights, leeway),
             *_close("model state", after.model_state, new_state, tolerance),
         )
         if not any(map(largest, jax.tree.leaves(right))) and _agree(leaves):
@@ -84,22 +86,22 @@ def check(
         if _agree(leaves):
             return Report(leaves, tolerance)
         cause = (
-            (_rounding(one, start, batch, metrics) if rounded else None)
+            (_rounding_cause(one, start, batch, metrics) if rounded else None)
             or not_finite(grads, right)
             or (
                 wrong_scale(grads, right, len(strategy.devices), tolerance)
                 if leaves[0].agrees
                 else None
             )
-            or _probed(strategy, start, placed)
-            or _suspect(one, leaves, grads, right, tolerance)
+            or _probe_cause(strategy, start, placed)
+            or _likely_cause(one, leaves, grads, right, tolerance)
         )
         return Report(leaves, tolerance, cause)
 
 
 def _gradients(strategy: Strategy, state: State, placed: Any) -> PyTree:
     """As `strategy.gradients`, but a wrong gradient is for us to report, and no error."""
-    grads = strategy._gradients(state, placed, probe=False)
+    grads = strategy.compiled_gradients(state, placed, probe=False)
     return state.layouts.unpad(jax.tree.map(to_host, grads))
 
 
@@ -107,7 +109,7 @@ def _agree(leaves: tuple[Leaf, ...]) -> bool:
     return all(leaf.agrees for leaf in leaves)
 
 
-def _allowance(
+def _allowed_errors(
     one: OneDevice, weights: PyTree, right: PyTree, tolerance: float
 ) -> dict[str, float]:
     """The error allowed in each leaf of the gradient: `tolerance`, or its own rounding if larger.
@@ -117,10 +119,10 @@ def _allowance(
     """
     rng, exact = np.random.default_rng(0), named_leaves(right)
 
-    def jiggled(x: Any) -> Any:
+    def perturbed(x: Any) -> Any:
         return (x * (1 + 2 * _FLOAT32_EPSILON * rng.choice([-1, 1], x.shape))).astype(x.dtype)
 
-    tries = [named_leaves(one.step(jax.tree.map(jiggled, weights))[0]) for _ in range(3)]
+    tries = [named_leaves(one.step(jax.tree.map(perturbed, weights))[0]) for _ in range(3)]
     ceiling, allowed = rounding_ceiling(right, tolerance), {}
     for name, x in exact.items():
         moved = max(largest(np.asarray(each[name]) - np.asarray(x)) for each in tries)
@@ -164,17 +166,19 @@ def _evaluation(
         return ()
     want = jax.jit(lambda weights: one.metrics(eval_fn, weights)[0])(weights)
     return _metrics(
-        "evaluation ", one.strategy._evaluate(state, placed, probe=False), want, tolerance
+        "evaluation ", one.strategy.compiled_metrics(state, placed, probe=False), want, tolerance
     )
 
 
-def _rounding(one: OneDevice, start: State, batch: Any, metrics: Any) -> str | None:
+def _rounding_cause(one: OneDevice, start: State, batch: Any, metrics: Any) -> str | None:
     """Sixteen bits are the cause if the same strategy is right without them."""
     if metrics.get("skipped", False):
         return "float16 overflowed, so the step was skipped; the loss scale adapts in training."
     strategy = one.strategy
     options = replace(strategy.options, precision="float32", compress=None)
-    exact = type(strategy)(strategy.loss_fn, strategy.optimizer, strategy.devices, options)
+    exact = type(strategy)(
+        strategy.recipe, strategy.loss_fn, strategy.optimizer, strategy.devices, options
+    )
     if check(exact, start.params, batch, start.model_state):
         return (
             "rounding to 16 bits, since the same step agrees in float32. The model is sensitive "
@@ -183,16 +187,16 @@ def _rounding(one: OneDevice, start: State, batch: Any, metrics: Any) -> str | N
     return None
 
 
-def _probed(strategy: Strategy, start: State, placed: Any) -> str | None:
-    """What the first step's own test finds."""
-    calls = [strategy.step, *([strategy._evaluate] if strategy.options.eval_fn else [])]
+def _probe_cause(strategy: Strategy, start: State, placed: Any) -> str | None:
+    """What the strategy's own probe finds."""
+    calls = [strategy.step, *([strategy.compiled_metrics] if strategy.options.eval_fn else [])]
     for call in calls:
         if cause := call.mismatch(strategy.place_state(start), placed):
             return f"{'in eval_fn, ' * (call is not strategy.step)}{cause}."
     return None
 
 
-def _suspect(
+def _likely_cause(
     one: OneDevice, leaves: tuple[Leaf, ...], grads: PyTree, right: PyTree, tolerance: float
 ) -> str:
     strategy, wrong = one.strategy, [leaf for leaf in leaves if not leaf.agrees]
@@ -201,7 +205,7 @@ def _suspect(
             what = f"{wrong[0].kind} {wrong[0].name}".strip()
             return f"the gradients agree, but the {what} is not a finite mean over the examples."
         return (
-            "the gradients agree, so look at what follows them: an optimizer that sees a part of "
+            "the gradients agree, so look at what follows them: an optimizer that sees a shard of "
             "an array, as in clipping or a mask."
         )
     if scale := wrong_scale(grads, right, len(strategy.devices), tolerance):

@@ -64,7 +64,7 @@ def _update(folder: Path) -> None:
 
 
 def _show_progress(folder: Path) -> None:
-    from ddpkit.course._progress import PAGE, write_page
+    from ddpkit.course.progress import PAGE, write_page
 
     begun = [row for row in write_page(folder) if row.solved or row.wrong]
     if begun:
@@ -83,14 +83,14 @@ def default_folder() -> Path:
 
 def jupyterlab_flags(folder: Path, port: int | None, browser: bool) -> list[str]:
     """JupyterLab at the lesson last saved. It listens on this machine only, and wants its token."""
-    from ddpkit.course._progress import worked_on
+    from ddpkit.course.progress import worked_on
 
     *_, start = lessons()[0], *worked_on(folder)
     flags = [
         "--ip=127.0.0.1",
         f"--ServerApp.root_dir={folder.resolve()}",
         f"--LabApp.default_url=/lab/tree/{quote(start.name)}",
-        "--FileContentsManager.post_save_hook=ddpkit.course._progress.after_saving",
+        "--FileContentsManager.post_save_hook=ddpkit.course.progress.after_saving",
         "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--allow-root",  # as in most containers

@@ -110,7 +110,7 @@ def _model_config(
     name: str, vocab_size: int | None, data: str | None, given: dict[str, Any]
 ) -> Any:
     """The configuration of a preset or of a published model, with the flags applied."""
-    from ddpkit.models._hub import is_hub_name
+    from ddpkit.models.hub import is_hub_name
     from ddpkit.models.pretrained import read_config
     from ddpkit.training.model import describe
 

@@ -50,7 +50,7 @@ def sample(
 
 
 def _is_published(name: str) -> bool:
-    from ddpkit.models._hub import is_hub_name
+    from ddpkit.models.hub import is_hub_name
 
     path = Path(name).expanduser()
     if path.is_dir():

@@ -46,14 +46,15 @@ def train(
 
 
 def _train(given: dict[str, Any], resume: bool, profile: Path | None) -> int:
-    from ddpkit import compat, training
-    from ddpkit._limits import host_bytes
-    from ddpkit.cluster.processes import is_leader
+    from ddpkit import training
     from ddpkit.costs.memory import total_bytes
-    from ddpkit.training._compiling import keep_compiled_programs
-    from ddpkit.training._profiling import profiled
+    from ddpkit.processes import is_leader
+    from ddpkit.training.compilation_cache import keep_compiled_programs
+    from ddpkit.training.profiling import profiled
     from ddpkit.training.run_folder import RunFolder, fresh_folder
     from ddpkit.training.runs import pick_devices
+    from ddpkit.utils import compat
+    from ddpkit.utils.limits import host_bytes
 
     keep_compiled_programs()
     if "out" not in given:

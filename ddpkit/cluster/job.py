@@ -11,8 +11,8 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ddpkit import compat
 from ddpkit.errors import UsageError
+from ddpkit.utils import compat
 
 LOOPBACK = "127.0.0.1"
 JOIN_SECONDS = 45.0  # how long the first worker to arrive waits for the last

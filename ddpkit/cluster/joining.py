@@ -11,7 +11,6 @@ from typing import NoReturn
 
 import jax
 
-from ddpkit import compat
 from ddpkit.cluster.job import (
     LOOPBACK,
     Job,
@@ -25,6 +24,7 @@ from ddpkit.cluster.machine import usable_gpus
 from ddpkit.cluster.roll_call import MissingWorker, roll_call
 from ddpkit.cluster.watch import BAD_INPUT, WORKER_LOST, Watchdog, print_error
 from ddpkit.errors import UsageError
+from ddpkit.utils import compat
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ddpkit.errors import UsageError, either
-from ddpkit.models._description import Description
-from ddpkit.models.layered import LayeredModel, is_stacked
+from ddpkit.layers.layered import LayeredModel, is_stacked
+from ddpkit.models.description import Description
 from ddpkit.options import PRECISIONS
 from ddpkit.sharding import named_leaves
 from ddpkit.strategies.partition import partition

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from ddpkit import compat
-from ddpkit._tables import format_table
 from ddpkit.costs import footprint
 from ddpkit.costs.footprint import Arrangement, Memory
 from ddpkit.costs.traffic import USE_SIMULATED_DEVICES
 from ddpkit.errors import UsageError
-from ddpkit.models._description import Description
-from ddpkit.models.kernels import only_plain_forms
+from ddpkit.layers.kernels import only_plain_forms
+from ddpkit.models.description import Description
 from ddpkit.sharding import (
     CONTEXT_AXIS,
     DATA_AXIS,
@@ -28,8 +26,10 @@ from ddpkit.sharding import (
     named_leaves,
 )
 from ddpkit.strategies import State, Strategy
-from ddpkit.strategies._core.batches import checked
-from ddpkit.strategies._core.objective import Work, rematerialized
+from ddpkit.strategies.engine.batches import as_arrays
+from ddpkit.strategies.engine.loss import Work, rematerialized
+from ddpkit.utils import compat
+from ddpkit.utils.tables import format_table
 
 COUNTER_BYTES = 64  # The formulas leave out step counts and the loss scale.
 SMALL_CONSTANT = 64  # A constant with up to this many elements is code, and not a weight.
@@ -187,7 +187,7 @@ def memory(
         raise UsageError(f"memory cannot read a TPU's programs: {USE_SIMULATED_DEVICES}")
     state, placed = strategy.place(params, model_state), strategy.place_batch(batch)
     how = arrangement(strategy, params, batch)
-    loss_fn, weights, inputs = _microbatch_loss(strategy, state, checked(batch), how)
+    loss_fn, weights, inputs = _microbatch_loss(strategy, state, as_arrays(batch), how)
     if config is None:
         model_parallel_size = how.devices // how.data
         activations = total_bytes(saved_arrays(loss_fn, weights, *inputs)) // model_parallel_size
@@ -241,7 +241,7 @@ def _microbatch_loss(
         state.layouts.like(state.params),
         state.params,
     )
-    model_state = strategy.for_host(replace(state, params=None, opt_state=None)).model_state
+    model_state = state.model_state
     microbatch = jax.tree.map(lambda x: x[: how.examples], batch)
     arguments = (model_state, microbatch) if strategy.options.has_state else (microbatch,)
     return rematerialized(loss_fn) if how.remat else loss_fn, weights, arguments
@@ -271,13 +271,13 @@ def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> Arrangement
         data=axes.get(DATA_AXIS, 1),
         tensor=axes.get(TENSOR_AXIS, 1),
         stage=axes.get(STAGE_AXIS, 1),
-        batch_size=batch_size(checked(batch)),
+        batch_size=batch_size(as_arrays(batch)),
         accumulate=strategy.options.accumulate,
         microbatches=strategy.microbatches,
-        schedule=getattr(strategy, "schedule", None),
+        schedule=strategy.schedule,
         remat=strategy.options.remat or getattr(strategy.loss_fn, "remat", False),
         precision=strategy.options.precision,
-        moments=total_bytes(arrays) / total_bytes(state.roles.trained(state.params)),
+        moments=total_bytes(arrays) / total_bytes(state.roles.trainable(state.params)),
         zero=strategy.options.zero,
         context=axes.get(CONTEXT_AXIS, 1),
     )

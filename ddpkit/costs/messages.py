@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpkit._tables import format_table
 from ddpkit.costs.hlo import Buffer, Groups
+from ddpkit.utils.tables import format_table
 
 PERMUTE = "collective-permute"
 # As a ring of p devices, each collective takes this many rounds of p - 1 steps.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ddpkit.costs._choices import MAX_DEVICES, Choice, Problem
+from ddpkit.costs.choices import MAX_DEVICES, Choice, Problem
 from ddpkit.costs.footprint import MOMENTS
 from ddpkit.costs.plan_text import as_text
 from ddpkit.costs.step import Hardware
 from ddpkit.errors import UsageError, either
-from ddpkit.models._description import Description
+from ddpkit.models.description import Description
 from ddpkit.models.gpt import PRESETS, GPTConfig, preset
 
 

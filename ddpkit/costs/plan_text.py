@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from ddpkit._tables import format_table
-from ddpkit.costs._choices import Choice, Problem
+from ddpkit.costs.choices import Choice, Problem
 from ddpkit.costs.memory import unit_for
+from ddpkit.utils.tables import format_table
 
 MAX_HYBRIDS = 5
 WIDTH = 96

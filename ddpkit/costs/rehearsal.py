@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import optax
 
-from ddpkit import _cuda_plugin, compat
-from ddpkit._tables import format_table
-from ddpkit.costs._absent import absent_gpus
+from ddpkit.costs.absent_gpus import absent_gpus
 from ddpkit.costs.gpus import GPU, find_gpu
 from ddpkit.costs.memory import unit_for
 from ddpkit.costs.messages import Traffic
 from ddpkit.costs.traffic import read_traffic
 from ddpkit.errors import UsageError
-from ddpkit.models.kernels import without_cudnn
+from ddpkit.layers.kernels import without_cudnn
 from ddpkit.options import LossFn
 from ddpkit.sharding import Batch, PyTree
 from ddpkit.strategies import Strategy, Technique, parallelize
-from ddpkit.strategies._core.shapes import placed_shapes
+from ddpkit.strategies.engine.abstract import placed_shapes
+from ddpkit.utils import compat, cuda_plugin
+from ddpkit.utils.tables import format_table
 
 _JAX_TAKES = 0.75  # JAX preallocates this fraction of a GPU's memory by default.
 _ASSUMPTIONS = (
@@ -155,7 +155,7 @@ def rehearse_strategy(
         state, batch = placed_shapes(strategy, params, batch, model_state)
         lowered = strategy.step.lower(state, batch)
     try:
-        with _cuda_plugin.silenced():  # The report itself says if the step does not fit.
+        with cuda_plugin.silenced():  # The report itself says if the step does not fit.
             compiled, text = compat.compile_for_absent_gpus(lowered, _UNTUNED)
     except RuntimeError as error:
         raise UsageError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from ddpkit.costs.footprint import Arrangement, ParamSize, model_param_sizes
 from ddpkit.errors import UsageError
-from ddpkit.models._description import Description
+from ddpkit.models.description import Description
 
 
 @dataclass(frozen=True)

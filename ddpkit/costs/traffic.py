@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from ddpkit.costs import hlo
-from ddpkit.costs._overlap import products_beside
 from ddpkit.costs.messages import PERMUTE, RING_ROUNDS, Collective, Loop, Traffic
+from ddpkit.costs.overlap import products_beside
 from ddpkit.errors import UsageError
 
 _COMMUNICATES = re.compile(r"(all|collective|ragged-all)-.*|send|recv")

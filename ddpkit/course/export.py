@@ -15,9 +15,9 @@ from urllib.parse import quote
 from packaging.requirements import Requirement
 
 from ddpkit.course import wheel
-from ddpkit.course._links import redirect
 from ddpkit.course.first_cell import install_ddpkit
 from ddpkit.course.lessons import lessons, make_folder, unrun
+from ddpkit.course.links import redirect
 from ddpkit.errors import UsageError
 
 EXTRAS = {"17": "gpt2", "18": "actors", "23": "actors"}  # by lesson number

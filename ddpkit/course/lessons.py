@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ddpkit.course._links import redirect
-from ddpkit.course._shelf import Changes, stock
+from ddpkit.course.lab_folder import Changes, stock
+from ddpkit.course.links import redirect
 from ddpkit.errors import UsageError
 from ddpkit.resources import bundled
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ddpkit import compat
 from ddpkit.errors import UsageError, import_extra
+from ddpkit.utils import compat
 
 # The unknown token of a converted character tokenizer. Its id is one past the model's last, so an
 # unknown character fails instead of being dropped.

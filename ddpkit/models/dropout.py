@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from ddpkit.errors import UsageError
-from ddpkit.models.layered import positions
+from ddpkit.layers.layered import positions
 from ddpkit.sharding import Batch
 
 # Runs record these names, so neither scheme may ever change: add another instead.

@@ -14,14 +14,15 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from ddpkit._streamed import normals
 from ddpkit.errors import UsageError, divisors, either
-from ddpkit.models import kernels, lora, ops
-from ddpkit.models._description import Description, TokenCosts
+from ddpkit.layers import kernels
+from ddpkit.layers.layered import UNSHARDED, LayeredModel, Split, positions
+from ddpkit.models import lora, ops
+from ddpkit.models.description import Description, TokenCosts
 from ddpkit.models.dropout import HASH, Dropout
-from ddpkit.models.layered import WHOLE, LayeredModel, Split, positions
 from ddpkit.models.presets import PRESETS
 from ddpkit.sharding import Batch, PyTree, leaf_name
+from ddpkit.utils.streamed import normals
 
 Normal: TypeAlias = Callable[[tuple[int, ...], float], Any]  # normal(shape, standard deviation)
 
@@ -90,7 +91,7 @@ class Linear(nnx.Module):
         self.lora_a = nnx.Param(_filled((layers, inputs, rank), 0)) if rank else None
         self.lora_b = nnx.Param(_filled((layers, rank, outputs), 0)) if rank else None
 
-    def __call__(self, x: Array, split: Split = WHOLE) -> Array:
+    def __call__(self, x: Array, split: Split = UNSHARDED) -> Array:
         y = kernels.matmul(x, self.kernel[...])
         if self.lora_a is not None and self.lora_b is not None:
             y += x @ self.lora_a[...] @ self.lora_b[...]
@@ -168,7 +169,7 @@ class GPT(nnx.Module):
         h += jnp.broadcast_to(position_embeddings, (examples, length, h.shape[1])).reshape(h.shape)
         return Dropout(self.config.dropout, batch, 0, self.config.dropout_masks)(h, site=0)
 
-    def logits(self, h: Array, split: Split = WHOLE) -> Array:
+    def logits(self, h: Array, split: Split = UNSHARDED) -> Array:
         return split.enter(self.final_norm(h)) @ self.output_matrix().T
 
     def head(self, h: Array, batch: Batch, split: Split) -> Array:

@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ddpkit._streamed import normals
 from ddpkit.errors import UsageError, divisors, either
-from ddpkit.models import kernels, lora, ops
-from ddpkit.models._description import Description, TokenCosts
+from ddpkit.layers import kernels
+from ddpkit.layers.layered import UNSHARDED, LayeredModel, Split, positions
+from ddpkit.models import lora, ops
+from ddpkit.models.description import Description, TokenCosts
 from ddpkit.models.dropout import HASH, Dropout
-from ddpkit.models.layered import WHOLE, LayeredModel, Split, positions
 from ddpkit.sharding import Batch, PyTree
+from ddpkit.utils.streamed import normals
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ def _head(config: LlamaConfig, ends: PyTree, h: Array, batch: Batch, split: Spli
     return losses.reshape(targets.shape)
 
 
-def _linear(weights: PyTree, x: Array, split: Split = WHOLE) -> Array:
+def _linear(weights: PyTree, x: Array, split: Split = UNSHARDED) -> Array:
     y = kernels.matmul(x, weights["kernel"])
     if "lora_a" in weights:
         y += x @ weights["lora_a"] @ weights["lora_b"]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ddpkit._streamed import normals
-from ddpkit.models.layered import LayeredModel, Split
+from ddpkit.layers.layered import LayeredModel, Split
 from ddpkit.sharding import Batch, PyTree
+from ddpkit.utils.streamed import normals
 
 ROW_AXIS = 1  # A stacked matrix has the shape (layers, rows, columns).
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from ddpkit.models import kernels
-from ddpkit.models.layered import Split
+from ddpkit.layers import kernels
+from ddpkit.layers.layered import Split
 
 _TILE = 128  # A GPU's matrix products are fastest on sizes that are multiples of this.
 

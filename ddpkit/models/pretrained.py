@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ddpkit._streamed import Streamed, row_ranges
 from ddpkit.errors import UsageError, import_extra
-from ddpkit.models import _hub, lora
-from ddpkit.models._description import Description
-from ddpkit.models._hub import fetch
-from ddpkit.models._published_configs import from_config_json
+from ddpkit.models import hub, lora
+from ddpkit.models.description import Description
+from ddpkit.models.hub import fetch
 from ddpkit.models.llama import LlamaConfig
+from ddpkit.models.published_configs import from_config_json
 from ddpkit.sharding import PyTree, leaf_name, named_leaves
+from ddpkit.utils.streamed import Streamed, row_ranges
 
 # Our name for each module, and its name in transformers.
 PARTS = {
@@ -53,13 +53,13 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 def read_config(name: str) -> Any:
     """The configuration of a published model, or of a config.json. This fetches no weights."""
-    path = _hub.file_or_fetch(str(name), "config.json")
+    path = hub.file_or_fetch(str(name), "config.json")
     try:
-        return from_config_json(name, _hub.read_json(path))
+        return from_config_json(name, hub.read_json(path))
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, OverflowError) as error:
-        raise _hub.damaged(path, error) from error
+        raise hub.damaged(path, error) from error
 
 
 def match_weights(name: str, config: Any) -> Any:
@@ -196,13 +196,13 @@ def _stored_arrays(name: str) -> dict[str, Streamed]:
 
 def _weight_files(name: str) -> list[Path]:
     """One file, or the files that an index lists, which is how a large model is published."""
-    single = _hub.fetch_if_there(name, _WEIGHTS)
-    if single or not (index := _hub.fetch_if_there(name, f"{_WEIGHTS}.index.json")):
+    single = hub.fetch_if_there(name, _WEIGHTS)
+    if single or not (index := hub.fetch_if_there(name, f"{_WEIGHTS}.index.json")):
         return [fetch(name, _WEIGHTS)]  # This raises the error for a model with neither.
     try:
-        files = sorted(set(_hub.read_json(index)["weight_map"].values()))
+        files = sorted(set(hub.read_json(index)["weight_map"].values()))
     except (KeyError, AttributeError, TypeError) as error:
-        raise _hub.damaged(index, error) from error
+        raise hub.damaged(index, error) from error
     return [fetch(name, file) for file in files]
 
 
@@ -225,4 +225,4 @@ def _open_safetensors(path: Path) -> Iterator[Any]:
         with safetensors.safe_open(path, "np") as file:
             yield file
     except safetensors.SafetensorError as error:
-        raise _hub.damaged(path, error) from error
+        raise hub.damaged(path, error) from error

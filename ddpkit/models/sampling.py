@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ddpkit._limits import require_within
 from ddpkit.errors import UsageError
-from ddpkit.models._description import Description
-from ddpkit.models.layered import WHOLE, Split, ends
+from ddpkit.layers.layered import UNSHARDED, Split, non_block_params
+from ddpkit.models.description import Description
 from ddpkit.sharding import Batch, PyTree
+from ddpkit.utils.limits import require_within
 
 
 def generate(
@@ -83,7 +83,7 @@ class _Decoder:
         self.config, self.window, self.cached_length = config, window, 0
         params = jax.tree.map(np.asarray, params)
         to_float32 = functools.partial(jnp.asarray, dtype=jnp.float32)
-        self.ends = jax.tree.map(to_float32, ends(params))
+        self.ends = jax.tree.map(to_float32, non_block_params(params))
         self.layers = [
             jax.tree.map(lambda x, row=row: to_float32(x[row]), params["blocks"])
             for row in range(config.layers)
@@ -135,12 +135,12 @@ class _CachedAttention(Split):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _embed(config: Description, ends: PyTree, batch: Batch) -> Array:
-    return config.loss().embed(ends, batch, WHOLE)
+    return config.loss().embed(ends, batch, UNSHARDED)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _block(config: Description, weights: PyTree, h: Array, batch: Batch) -> Array:
-    return config.loss().block(weights, h, batch, 0, WHOLE)  # only dropout asks which layer
+    return config.loss().block(weights, h, batch, 0, UNSHARDED)  # only dropout asks which layer
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ddpkit.costs._choices import GB
+from ddpkit.costs.choices import GB
 from ddpkit.costs.memory import unit_for
 from ddpkit.costs.plan import Plan
 from ddpkit.costs.plan_text import shortlist

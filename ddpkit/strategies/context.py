@@ -1,8 +1,8 @@
-"""Context parallelism: each device takes a part of every sequence, and keys travel round a ring.
+"""Context parallelism: each device takes a shard of every sequence, and keys travel round a ring.
 
-With a causal mask, late tokens have more to attend to than early ones. So a sequence is cut into
-2P chunks, and device r takes chunks r and 2P-1-r: one early and one late. Whoever's keys visit,
-it then has the same work, two *tiles* of one chunk of queries by one chunk of keys.
+With a causal mask, late tokens have more to attend to than early ones. So a sequence is split into
+2P chunks, and device r takes chunks r and 2P-1-r: one early and one late. At every step of
+the ring it then has the same work: two *tiles* of one chunk of queries by one chunk of keys.
 """
 
 from collections.abc import Callable
@@ -15,10 +15,10 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from ddpkit.errors import UsageError
-from ddpkit.models.attention import for_each_head
-from ddpkit.models.layered import NO_DROPOUT, RECEIVED, Split, ends, positions
+from ddpkit.layers.attention import for_each_head
+from ddpkit.layers.layered import NO_DROPOUT, RECEIVED, Split, non_block_params, positions
 from ddpkit.sharding import CONTEXT_AXIS, Batch, PyTree
-from ddpkit.strategies._core.objective import Result, Work
+from ddpkit.strategies.engine.loss import Result, Work
 from ddpkit.strategies.technique import Passes, Technique
 
 EARLY, LATE = 0, 1
@@ -32,14 +32,16 @@ def context_parallel() -> Technique:
 def _run(passes: Passes, work: Work) -> Result:
     model, whole = work.loss_fn, work.batch
     if "inputs" not in whole or whole["inputs"].ndim < 2:
-        raise UsageError('the context axis cuts batch["inputs"]: give it as (examples, tokens)')
-    jax.eval_shape(lambda: model.embed(ends(work.params), whole, model.split))  # it may be too long
-    places = jnp.broadcast_to(positions(whole), whole["inputs"].shape[:2])
+        raise UsageError('the context axis shards batch["inputs"]: give it as (examples, tokens)')
+    jax.eval_shape(
+        lambda: model.embed(non_block_params(work.params), whole, model.split)
+    )  # This refuses a long sequence.
+    all_positions = jnp.broadcast_to(positions(whole), whole["inputs"].shape[:2])
 
     def block(weights: PyTree, h: PyTree, batch: Batch, layer: Array, split: Split) -> PyTree:
-        return model.block(weights, h, batch, layer, _Ring(split, places))
+        return model.block(weights, h, batch, layer, _Ring(split, all_positions))
 
-    batch = _own_tokens({**whole, "positions": places})
+    batch = _own_tokens({**whole, "positions": all_positions})
     result = passes(replace(work, loss_fn=replace(model, block=block), batch=batch, alone=False))
     return result._replace(metrics=lax.psum(result.metrics, CONTEXT_AXIS))
 
@@ -54,15 +56,15 @@ def _tokens_of(device: Any, length: int) -> Array:
 def _own_tokens(batch: Batch) -> Batch:
     examples, length = batch["inputs"].shape[:2]
     weight = batch.get("weight", jnp.ones(examples))
-    if weight.ndim == 1:  # an example's weight is shared among its tokens
+    if weight.ndim == 1:  # an example's weight is divided among its tokens
         weight = jnp.broadcast_to(weight[:, None] / length, (examples, length))
     own = _tokens_of(lax.axis_index(CONTEXT_AXIS), length).reshape(-1)
 
-    def cut(x: Array) -> Array:
+    def shard(x: Array) -> Array:
         return x.take(own, axis=1, mode="clip") if x.shape[1:2] == (length,) else x
 
-    parts = {name: x if name == "key" else jax.tree.map(cut, x) for name, x in batch.items()}
-    return {**parts, "weight": cut(weight) * (own < length)}
+    shards = {name: x if name == "key" else jax.tree.map(shard, x) for name, x in batch.items()}
+    return {**shards, "weight": shard(weight) * (own < length)}
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class _Ring(Split):
     """The `Split` that the model would have had, with attention over all the devices' keys."""
 
     inner: Split
-    places: Array  # the positions of all the tokens
+    all_positions: Array  # the positions of all the tokens
 
     def enter(self, x: Array) -> Array:
         return self.inner.enter(x)
@@ -88,14 +90,14 @@ class _Ring(Split):
         def by_chunk(x: Array) -> Array:
             return x.reshape(len(x), 2, -1, *x.shape[2:]).swapaxes(0, 1)
 
-        masks = _Masks(keep, self.places)
+        masks = _Masks(keep, self.all_positions)
         out = _ring_attention(by_chunk(q), (by_chunk(k), by_chunk(v)), masks)
         return out.swapaxes(0, 1).reshape(q.shape)
 
 
 class _Masks(NamedTuple):
     keep: Any  # dropout's factors, as a function of the positions attended to
-    places: Array
+    all_positions: Array
 
 
 def _tiles(sender: Any) -> Array:
@@ -115,7 +117,7 @@ def _tile(
 
     A weight is `exp(score - shift)`. By default the shift makes the weights add up to 1.
     """
-    length, (_, chunk, heads, features) = masks.places.shape[1], q.shape
+    length, (_, chunk, heads, features) = masks.all_positions.shape[1], q.shape
     rows = _tokens_of(lax.axis_index(CONTEXT_AXIS), length)[tile[0]]
     columns = _tokens_of(sender, length)[tile[1]]
     k, v = (for_each_head(x, heads) for x in kv)
@@ -124,7 +126,7 @@ def _tile(
     if shift is None:
         shift = jax.nn.logsumexp(scores, -1, keepdims=True).swapaxes(1, 2)
     kept = weights = jnp.exp(scores - shift.swapaxes(1, 2))
-    if (keep := masks.keep(masks.places.take(columns, axis=1, mode="clip"))) is not None:
+    if (keep := masks.keep(masks.all_positions.take(columns, axis=1, mode="clip"))) is not None:
         kept *= lax.dynamic_slice_in_dim(keep, tile[0] * chunk, chunk, axis=2)
     values = jnp.einsum("bhqk,bkhf->bqhf", kept.astype(v.dtype), v).astype(jnp.float32)
     return values, weights.sum(-1, keepdims=True).swapaxes(1, 2), shift
@@ -141,13 +143,13 @@ def _over_tiles(add: Callable[..., Any], sums: Any, kv: Any, sender: Any, tiles:
     return lax.scan(one, sums, tiles)[0]
 
 
-def _passed_on(x: PyTree) -> PyTree:
+def _send_to_next(x: PyTree) -> PyTree:
     n = lax.axis_size(CONTEXT_AXIS)
     return lax.ppermute(x, CONTEXT_AXIS, [(i, (i + 1) % n) for i in range(n)])
 
 
 def _senders() -> Array:
-    """Whose keys arrive at each step."""
+    """The device whose keys arrive at each step of the ring."""
     n = lax.axis_size(CONTEXT_AXIS)
     return (lax.axis_index(CONTEXT_AXIS) - jnp.arange(1, n)) % n
 
@@ -168,7 +170,7 @@ def _forward(q: Array, kv: Any, masks: _Masks) -> tuple[Array, Any]:
         return out.at[row].set(merged), log_total.at[row].set(both)
 
     def step(carry: Any, sender: Array) -> tuple[Any, None]:
-        visiting = _passed_on(carry[1])
+        visiting = _send_to_next(carry[1])
         return (_over_tiles(add, carry[0], visiting, sender, _tiles(sender)), visiting), None
 
     nothing = jnp.zeros(q.shape), jnp.full((*q.shape[:-1], 1), -jnp.inf)
@@ -179,10 +181,10 @@ def _forward(q: Array, kv: Any, masks: _Masks) -> tuple[Array, Any]:
 
 
 def _backward(residuals: Any, d_out: Array) -> tuple[Array, Any, None]:
-    """The keys go round again, so no weights are stored. Their gradients follow, and go home."""
+    """The keys go round again, so no weights are stored. Their gradients travel with them."""
     q, kv, masks, out, log_total = residuals
     d_out = d_out.astype(jnp.float32)
-    d_total = -(d_out * out).sum(-1, keepdims=True)  # `out` is the values over a total that is 1
+    d_total = -(d_out * out).sum(-1, keepdims=True)  # `out` is the values divided by a total of 1.
 
     def add(sums: Any, kv: Any, sender: Any, tile: Array) -> Any:
         (d_q, (d_k, d_v)), (row, column) = sums, tile
@@ -193,9 +195,9 @@ def _backward(residuals: Any, d_out: Array) -> tuple[Array, Any, None]:
         return d_q.at[row].add(to_q), (d_k.at[column].add(to_k), d_v.at[column].add(to_v))
 
     def step(carry: Any, sender: Array) -> tuple[Any, None]:
-        visiting = _passed_on(carry[1])
+        visiting = _send_to_next(carry[1])
         d_q, d_kv = _over_tiles(add, carry[0], visiting, sender, _tiles(sender))
-        return ((d_q, _passed_on(d_kv)), visiting), None
+        return ((d_q, _send_to_next(d_kv)), visiting), None
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), (q, kv))
     (sums, _), _ = lax.scan(step, (zeros, kv), _senders())

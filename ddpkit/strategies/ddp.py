@@ -10,10 +10,10 @@ from ddpkit.strategies.technique import Technique
 
 
 def data_parallel(all_reduce: AllReduce = lax.psum) -> Technique:
-    """Every device holds the whole model. One all-reduce a step keeps the copies equal."""
+    """Every device holds a replica of the model. One all-reduce a step keeps the replicas equal."""
 
     def sum_gradients(grads: PyTree, layouts: PyTree) -> PyTree:
-        # A sum and not a mean: each device has divided its losses by the whole batch's weight.
+        # This is a sum, because each device has divided its loss by the global batch's weight.
         return all_reduce(grads, DATA_AXIS) if lax.axis_size(DATA_AXIS) > 1 else grads
 
     return Technique(DATA_AXIS, batch_axis=0, reduce=sum_gradients)

@@ -1,119 +1,70 @@
-"""Data parallelism with `pmap`, as in Part I: every array has a leading axis of devices."""
+"""Data parallelism with `jax.pmap`, as in Part I of the course.
 
-from dataclasses import dataclass, replace
+The whole step runs inside `pmap`: every device computes the gradient of its shard of the batch,
+all-reduces it, and updates its own replica of the state.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from ddpkit.errors import UsageError
-from ddpkit.options import SUMMING, LossFn
-from ddpkit.sharding import DATA_AXIS, Batch, PyTree, replicate, shard, unreplicate
-from ddpkit.strategies._core.leaves import merged
-from ddpkit.strategies._core.model_state import require_synchronized
-from ddpkit.strategies._core.objective import Metrics, Result, local_result, narrowed
-from ddpkit.strategies._core.pacing import Paced
-from ddpkit.strategies._core.precision import from_mixed, to_mixed
-from ddpkit.strategies._core.state import State
-from ddpkit.strategies._core.step import Step, apply_gradients
-from ddpkit.strategies._core.strategy import Strategy
+from ddpkit.options import LossFn
+from ddpkit.sharding import DATA_AXIS, Batch, PyTree, shard
+from ddpkit.strategies.engine.loss import Metrics, Result, cast_like, unsharded_result
+from ddpkit.strategies.engine.model_state import require_synchronized
+from ddpkit.strategies.engine.params import combine
+from ddpkit.strategies.engine.placement import Placement
+from ddpkit.strategies.engine.precision import to_float32, to_mixed_precision
+from ddpkit.strategies.engine.state import State
+from ddpkit.strategies.engine.step import device_step
+from ddpkit.strategies.engine.update import apply_gradients
+from ddpkit.strategies.strategy import Strategy
 from ddpkit.strategies.tensor import DeviceSplit
 
 
-@dataclass(frozen=True, eq=False)
-class _PmapStep(Step):
-    """What every device runs, from start to end, on its own copy of the state."""
-
-    def __call__(self, state: State, batch: Batch) -> tuple[State, Metrics]:
-        result = self.over_mesh(self.loss_fn, state, batch, train=True)
-        state, metrics = apply_gradients(
-            self.optimizer,
-            from_mixed(state),
-            result,
-            lambda params: self.loss_at(state, batch, params),
-        )
-        return to_mixed(state, self.half), metrics
-
-    def over_mesh(self, loss_fn: LossFn, state: State, batch: Batch, train: bool) -> Result:
-        if self.options.has_state and train and self.mesh.size > 1:
-            require_synchronized(loss_fn, self.options, state, batch)
-        result = self.on_device(loss_fn, state, batch, train)
-        return result._replace(metrics=lax.psum(result.metrics, DATA_AXIS))
-
-    def on_device(self, loss_fn: LossFn, state: State, batch: Batch, train: bool) -> Result:
-        result = local_result(loss_fn, self.options, state, batch, train)
-        (data_parallel,) = self.techniques
-        return result._replace(grads=data_parallel.reduce(result.grads, None))  # the all-reduce
-
-    def loss_at(self, state: State, batch: Batch, params: PyTree) -> Array:
-        everywhere = DeviceSplit(DATA_AXIS, lax.psum)
-        params = merged(everywhere.enter(params), state.params)
-        trial = replace(state, params=narrowed(params, state.params))
-        result = local_result(self.loss_fn, self.options, trial, batch, train=False)
-        return everywhere.leave(result.metrics["loss"])
-
-
-class Pmap(Strategy):
-    """The same work on each device as `ddp`, with the whole step inside `pmap`."""
-
-    name = "pmap"
-    supports = Strategy.supports | SUMMING
-    _step_type = _PmapStep
+class PmapStrategy(Strategy):
+    """The same work and the same state as `ddp`. A placed batch has a leading axis of devices."""
 
     def place_batch(self, batch: Batch) -> Batch:
-        return shard(self._divisible(batch), self.devices)
+        return shard(self._padded(batch), self.devices)
 
-    def _place(self, whole: State, fresh: bool) -> State:
-        return replicate(super()._place(whole, fresh), self.devices)
-
-    def _assembled(self, whole: State, fill: Any, fresh: bool) -> State:
-        return replicate(super()._assembled(whole, fill, fresh), self.devices)
-
-    def for_host(self, state: State) -> State:
-        return unreplicate(state)
-
-    def _is_placed(self, batch: Batch) -> bool:
-        return all(np.shape(x)[:1] == (len(self.devices),) for x in jax.tree.leaves(batch))
-
-    def _global_shapes(self, state: State, batch: Batch) -> tuple[State, Batch]:
-        def one_copy(x: Any) -> Any:
-            return jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
-
-        def all_rows(x: Any) -> Any:
-            return jax.ShapeDtypeStruct((x.shape[0] * x.shape[1], *x.shape[2:]), x.dtype)
-
-        return jax.tree.map(one_copy, replace(state, opt_state=None)), jax.tree.map(all_rows, batch)
-
-    def _on_the_mesh(self, state: State) -> State:
-        def copies(x: jax.Array) -> jax.Array:  # they lie there already, along the device axis
-            each = [piece.data.reshape(x.shape[1:]) for piece in x.addressable_shards]
-            everywhere = NamedSharding(self.mesh, P())
-            return jax.make_array_from_single_device_arrays(x.shape[1:], everywhere, each)
-
-        return jax.tree.map(copies, state)
-
-    def _compile(self, fn: Any, donate: bool = False) -> Paced:
+    def _compile(self, fn: Callable[..., Any], donated: tuple[int, ...]) -> Any:
         if self._spans_processes:
             raise UsageError("the strategy pmap runs in one process only: use the strategy ddp")
+        # None marks what is replicated: the state that goes in, and everything that comes out.
+        axes: Any = {"in_axes": (None, 0), "out_axes": None}
+        return jax.pmap(fn, DATA_AXIS, **axes, devices=self.devices, donate_argnums=donated)
 
-        def drop_device_axis(output: Any) -> Any:
-            if isinstance(output, tuple) and isinstance(output[0], State):
-                return output[0], _first_copy(output[1])  # the state keeps it, for the next step
-            return _first_copy(output)
+    def _run(
+        self, placement: Placement, loss_fn: LossFn, train: bool, state: State, batch: Batch
+    ) -> Result:
+        if train:
+            require_synchronized(loss_fn, self.options, self.mesh, state, batch)
+        return device_step(placement, loss_fn, train, state, batch)
 
-        donated = (0,) if donate else ()
-        mapped = jax.pmap(fn, DATA_AXIS, devices=self.devices, donate_argnums=donated)
-        return Paced(mapped, self.devices, drop_device_axis)
+    def _train_step(
+        self, placement: Placement, state: State, batch: Batch
+    ) -> tuple[State, Metrics]:
+        def loss_at(params: PyTree) -> Array:
+            # A line search differentiates this. Megatron's f and g all-reduce in both passes.
+            devices = DeviceSplit(DATA_AXIS, lax.psum)
+            params = cast_like(combine(devices.enter(params), state.params), state.params)
+            trial = replace(state, params=params)
+            result = unsharded_result(self.loss_fn, self.options, trial, batch, train=False)
+            return devices.leave(result.metrics["loss"])
 
+        result = self._run(placement, self.loss_fn, True, state, batch)
+        new_state, metrics = apply_gradients(self.optimizer, to_float32(state), result, loss_at)
+        return to_mixed_precision(new_state, self.half_dtype), metrics
 
-def _first_copy(tree: PyTree) -> PyTree:
-    """Like `unreplicate`, but the arrays stay on their device, so that nothing waits for them."""
+    def _global_batch(self, placed: Batch) -> Batch:
+        def without_device_axis(x: Any) -> jax.ShapeDtypeStruct:
+            if x.shape[:1] != (len(self.devices),) or x.ndim < 2:
+                raise UsageError("the batch is not placed: pass strategy.place_batch(batch)")
+            return jax.ShapeDtypeStruct((x.shape[0] * x.shape[1], *x.shape[2:]), x.dtype)
 
-    def first(x: Any) -> Any:
-        held = x if isinstance(x, jax.core.Tracer) else x.addressable_data(0)
-        return held.reshape(-1, *x.shape[1:])[0]
-
-    return jax.tree.map(first, tree)
+        return jax.tree.map(without_device_axis, placed)

@@ -1,49 +1,61 @@
-"""A technique: what happens along one axis of the mesh. A strategy has one on each axis."""
+"""A technique is what happens along one axis of the mesh. A strategy has one on each axis."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from ddpkit.sharding import PyTree
-from ddpkit.strategies._core.layout import Cut
-from ddpkit.strategies._core.objective import Result, Work, forward_and_backward
+from ddpkit.strategies.engine.layout import Cut
+from ddpkit.strategies.engine.loss import Result, Work, forward_and_backward
 
-Passes: TypeAlias = Callable[[Work], Result]  # the forward and backward pass over a piece of batch
+Passes: TypeAlias = Callable[[Work], Result]  # The forward and backward pass over a microbatch.
 
 
 class Parameter(NamedTuple):
-    """One array of parameters, as it is put to a technique that may cut it."""
+    """One parameter array, as it is shown to a technique that may shard it.
 
-    name: str  # its path, as in "blocks/up/kernel"
+    - `name`, `shape`: its path, as in "blocks/up/kernel", and its unsharded shape.
+    - `stacked`: whether its axis 0 counts the layers of a `LayeredModel`.
+    - `taken`: its axes that other techniques have sharded already.
+    - `model`: the `loss_fn`.
+    - `mesh_axis`, `devices`: the technique's mesh axis, and the number of devices along it.
+    - `note(remark)`: adds a remark to the strategy's `notes`.
+    """
+
+    name: str
     shape: tuple[int, ...]
-    stacked: bool  # whether axis 0 counts the layers of a `LayeredModel`
-    taken: tuple[int, ...]  # the axes that other techniques have cut
-    model: Any  # the `loss_fn`
+    stacked: bool
+    taken: tuple[int, ...]
+    model: Any
     mesh_axis: str
-    devices: int  # along that axis
-    note: Callable[[str], None]  # adds a remark to the strategy's `notes`
+    devices: int
+    note: Callable[[str], None]
 
     def cut_evenly(self, axis: int) -> Cut:
-        """A slice of `axis` for each device. If they do not divide it, the last end in zeros."""
+        """Shard the array's `axis`. If the devices do not divide it, zeros pad the last shards."""
         return Cut.evenly(axis, self.mesh_axis, self.shape[axis], self.devices)
 
 
 @dataclass(frozen=True, eq=False)
 class Technique:
-    """How the work is divided along the mesh axis `axis`. Every other field is optional.
+    """How the work is divided along the mesh axis `axis`. A field that is left out does nothing.
 
     `run`, `passes`, `reduce` and `share` are called on each device, under `shard_map` with
-    `check_vma=False`, so their collectives are the only ones. `layouts` has the structure of the
-    parameters, with each one's cuts.
+    `check_vma=False`, so JAX inserts no collective of its own. `layouts` has the structure of the
+    parameters, and says how each one is sharded.
 
-    - `batch_axis`: 0 gives each device its own examples, and 1 its own part of each sequence.
-    - `cut(parameter)`: the `Cut` of a parameter, its gradient and its optimizer state, or None.
-    - `run(passes, work)`: calls `passes(work)`, and may change what goes in and what comes out.
-    - `passes(work)`: replaces the plain forward and backward pass, on `microbatches` pieces.
-    - `reduce(grads, layouts)`: from this device's gradients to its part of their sum.
-    - `share(params, layouts)`: joins the updated parts. The weights then stay whole along this
-      axis, and `cut` applies only to gradients and the optimizer's state.
-    - `by_compiler`: these run under plain `jit` instead, on whole arrays.
+    - `batch_axis`: the axis of the batch to shard: 0 for the examples, or 1 for the sequence.
+    - `cut(parameter)`: how a parameter, its gradient and its optimizer state are sharded, as a
+      `Cut`. None leaves them replicated.
+    - `run(passes, work)`: wraps the forward and backward pass of one microbatch. It calls
+      `passes(work)`, and may change what goes in and what comes out.
+    - `passes(work)`: replaces the plain forward and backward pass, as a pipeline does. It splits
+      `work.batch` into `microbatches`.
+    - `reduce(grads, layouts)`: sums the gradients along this axis, once a step. It returns this
+      device's shard of the sum. The loss is already divided by the global batch's weight.
+    - `share(params, layouts)`: all-gathers the updated parameters. They then stay replicated
+      along this axis, and `cut` applies only to the gradients and the optimizer state.
+    - `by_compiler`: these functions run under plain `jit` instead, on unsharded shapes.
     """
 
     axis: str

@@ -1,4 +1,4 @@
-"""Tensor parallelism, Megatron's way: two operators around each part of a model that is split."""
+"""Tensor parallelism, Megatron's way: the operators f and g around each sharded region."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,36 +9,36 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ddpkit.collectives import AllReduce
 from ddpkit.errors import UsageError, divisors, either
-from ddpkit.models.layered import RECEIVED, LayeredModel, Split
+from ddpkit.layers.layered import RECEIVED, LayeredModel, Split
 from ddpkit.sharding import TENSOR_AXIS
-from ddpkit.strategies._core.layout import Cut
-from ddpkit.strategies._core.objective import Result, Work
+from ddpkit.strategies.engine.layout import Cut
+from ddpkit.strategies.engine.loss import Result, Work
 from ddpkit.strategies.technique import Parameter, Passes, Technique
 
 
 def tensor_parallel(all_reduce: AllReduce = lax.psum) -> Technique:
-    """Every device holds a slice of each layer, and works on the same examples."""
+    """Every device holds a shard of each layer, and works on the same examples."""
     split = DeviceSplit(TENSOR_AXIS, all_reduce)
 
     def run(passes: Passes, work: Work) -> Result:
         return passes(replace(work, loss_fn=replace(work.loss_fn, split=split)))
 
-    return Technique(TENSOR_AXIS, cut=_cut, run=run)
+    return Technique(TENSOR_AXIS, cut=_shard_as_the_model_asks, run=run)
 
 
 @dataclass(frozen=True)
 class DeviceSplit(Split):
-    """One share for each device along a mesh axis."""
+    """`Split` for a model that is sharded over the devices along a mesh axis."""
 
     axis_name: str
     all_reduce: AllReduce
 
     def enter(self, x: Array) -> Array:
-        """Megatron's f: each share has used all of `x`, so their gradients for it add up."""
+        """Megatron's f: the identity forward, and an all-reduce of the gradient backward."""
         return _with_backward(lambda x: x, self._sum)(x)
 
     def leave(self, x: Array) -> Array:
-        """Megatron's g: the shares add up, and each receives the gradient of their sum."""
+        """Megatron's g: an all-reduce of the partial sums forward, and the identity backward."""
         return checkpoint_name(_with_backward(self._sum, lambda grad: grad)(x), RECEIVED)
 
     def max(self, x: Array) -> Array:
@@ -52,10 +52,10 @@ class DeviceSplit(Split):
 
 
 def require_splittable(model: LayeredModel, count: int) -> None:
-    """Refuse a device count that would cut through a head, or that has nothing to cut."""
+    """Refuse a device count that would split an attention head, or a model with no split_axes."""
     if count > 1 and not model.split_axes:
         raise UsageError(
-            "the model has no split_axes: name the axes that tensor parallelism may cut"
+            "the model has no split_axes: name the axes that tensor parallelism may shard"
         )
     for unit, number in model.units.items():
         if number % count:
@@ -65,21 +65,21 @@ def require_splittable(model: LayeredModel, count: int) -> None:
             )
 
 
-def _cut(leaf: Parameter) -> Cut | None:
-    if leaf.devices == 1 or (axis := leaf.model.split_axes.get(leaf.name)) is None:
+def _shard_as_the_model_asks(parameter: Parameter) -> Cut | None:
+    name, shape, devices = parameter.name, parameter.shape, parameter.devices
+    if devices == 1 or (axis := parameter.model.split_axes.get(name)) is None:
         return None
-    if not leaf.stacked <= axis < len(leaf.shape):
+    if not parameter.stacked <= axis < len(shape):
         raise UsageError(
-            f"split_axes asks to cut axis {axis} of {leaf.name} {leaf.shape}: name an axis from 0 "
-            'on, or from 1 on under "blocks", where axis 0 is the layer'
+            f"split_axes asks to shard axis {axis} of {name} {shape}: name an axis from 0 on, or "
+            'from 1 on under "blocks", where axis 0 is the layer'
         )
-    if leaf.shape[axis] % leaf.devices and leaf.name not in leaf.model.paddable:
+    if shape[axis] % devices and name not in parameter.model.paddable:
         raise UsageError(
-            f"axis {axis} of {leaf.name} {leaf.shape} does not split over {leaf.devices} "
-            f"tensor-parallel devices: use {either(divisors(leaf.shape[axis]))} devices along the "
-            "tensor axis"
+            f"axis {axis} of {name} {shape} does not split over {devices} tensor-parallel "
+            f"devices: use {either(divisors(shape[axis]))} devices along the tensor axis"
         )
-    return leaf.cut_evenly(axis)
+    return parameter.cut_evenly(axis)
 
 
 def _with_backward(

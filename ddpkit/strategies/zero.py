@@ -1,4 +1,9 @@
-"""ZeRO: data parallelism in which each device keeps only its part of what would be copies."""
+"""ZeRO: data parallelism that shards what the devices would otherwise hold as replicas.
+
+Stage 1 shards the optimizer state, stage 2 also the gradients, and stage 3 (FSDP) also the
+parameters. In every stage a device receives only its shard of the summed gradient, by a
+reduce-scatter, and updates only its shard of the parameters.
+"""
 
 import functools
 from collections.abc import Callable, Collection
@@ -8,61 +13,70 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from ddpkit.models.layered import LayeredModel, ends
+from ddpkit.layers.layered import LayeredModel, non_block_params
 from ddpkit.sharding import DATA_AXIS, PyTree
-from ddpkit.strategies._core.just_in_time import after, just_in_time
-from ddpkit.strategies._core.layout import Cut, Layout
-from ddpkit.strategies._core.leaves import is_inexact
-from ddpkit.strategies._core.objective import Result, Work
+from ddpkit.strategies.engine.layout import Cut, Layout
+from ddpkit.strategies.engine.lazy_gather import after, gather_lazily
+from ddpkit.strategies.engine.loss import Result, Work
+from ddpkit.strategies.engine.params import is_inexact
 from ddpkit.strategies.technique import Parameter, Passes, Technique
 
 
 def zero1() -> Technique:
-    """Each device sums and updates only its part, and so keeps only its part of Adam's state."""
-    return Technique(DATA_AXIS, batch_axis=0, cut=_cut, reduce=_scatter_all, share=_gather_all)
+    """Reduce-scatter the gradients after the backward pass, and all-gather the new parameters."""
+    return Technique(
+        DATA_AXIS,
+        batch_axis=0,
+        cut=shard_evenly,
+        reduce=_reduce_scatter_tree,
+        share=_all_gather_tree,
+    )
 
 
 def zero2() -> Technique:
-    """Gradients too are scattered, layer by layer in the backward pass, and never held whole."""
-    return Technique(DATA_AXIS, batch_axis=0, cut=_cut, run=_scattering_early, share=_gather_all)
+    """As stage 1, but each layer's gradient is reduce-scattered as soon as it is computed."""
+    return Technique(
+        DATA_AXIS, batch_axis=0, cut=shard_evenly, run=_run_zero2, share=_all_gather_tree
+    )
 
 
 def zero3() -> Technique:
-    """The weights too stay cut. A layer is gathered for the forward pass, and again going back."""
-    return Technique(DATA_AXIS, batch_axis=0, cut=_cut, run=_gathering_late)
+    """The parameters stay sharded. Each layer is all-gathered for the forward pass, and again for
+    the backward pass, which then reduce-scatters its gradient."""
+    return Technique(DATA_AXIS, batch_axis=0, cut=shard_evenly, run=_run_zero3)
 
 
-def reduce_scatter(layout: Layout, whole: Array) -> Array:
-    """This device's part of the sum of `whole` over the devices."""
+def reduce_scatter(layout: Layout, full: Array) -> Array:
+    """This device's shard of the sum of `full` over the devices."""
     if (cut := layout.cut_along(DATA_AXIS)) is None:
-        return lax.psum(whole, DATA_AXIS)
-    return lax.psum_scatter(cut.pad(whole), DATA_AXIS, scatter_dimension=cut.axis, tiled=True)
+        return lax.psum(full, DATA_AXIS)  # An array that is too small to shard is all-reduced.
+    return lax.psum_scatter(cut.pad(full), DATA_AXIS, scatter_dimension=cut.axis, tiled=True)
 
 
-def all_gather(layout: Layout, part: Array) -> Array:
-    """The whole array, from every device's part."""
+def all_gather(layout: Layout, shard: Array) -> Array:
+    """The full array, from every device's shard."""
     if (cut := layout.cut_along(DATA_AXIS)) is None:
-        return part
-    return cut.unpad(lax.all_gather(part, DATA_AXIS, axis=cut.axis, tiled=True))
+        return shard
+    return cut.unpad(lax.all_gather(shard, DATA_AXIS, axis=cut.axis, tiled=True))
 
 
-def own_part(layout: Layout, whole: Array) -> Array:
-    """This device's part of an array that it holds whole."""
+def local_shard(layout: Layout, full: Array) -> Array:
+    """This device's shard of an array that it holds in full."""
     if (cut := layout.cut_along(DATA_AXIS)) is None:
-        return whole
+        return full
     size = cut.sizes[0]
     start = lax.axis_index(DATA_AXIS) * size
-    return lax.dynamic_slice_in_dim(cut.pad(whole), start, size, cut.axis)
+    return lax.dynamic_slice_in_dim(cut.pad(full), start, size, cut.axis)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def scattering(layout: Layout, part: Array, whole: Array) -> Array:
-    """`whole`, whose gradient is reduce-scattered to `part` as soon as it has been computed."""
-    return whole
+def reduce_scatter_in_backward(layout: Layout, shard: Array, full: Array) -> Array:
+    """Forward, this is `full`. Backward, it reduce-scatters the gradient to `shard`."""
+    return full
 
 
-scattering.defvjp(
-    lambda layout, part, whole: (whole, None),
+reduce_scatter_in_backward.defvjp(
+    lambda layout, shard, full: (full, None),
     lambda layout, _, grad: (reduce_scatter(layout, grad) if is_inexact(grad) else None, None),
 )
 
@@ -70,84 +84,88 @@ scattering.defvjp(
 def zero_axis(
     shape: tuple[int, ...], n: int, stacked: bool = False, taken: Collection[int] = ()
 ) -> int | None:
-    """The free axis that needs the least padding to be cut in `n`; None if all are too short.
+    """The free axis that needs the least padding for `n` shards, or None if all are too short.
 
-    A `stacked` leaf is never cut along its first axis, so that layers can be fetched one by one.
+    Axis 0 of a `stacked` array counts layers. It is never sharded, so that one layer can be
+    gathered at a time.
     """
     axes = [axis for axis in range(stacked, len(shape)) if shape[axis] >= n and axis not in taken]
     return min(axes, key=lambda axis: -shape[axis] % n / shape[axis], default=None)
 
 
-def _cut(leaf: Parameter) -> Cut | None:
-    axis = zero_axis(leaf.shape, leaf.devices, leaf.stacked, leaf.taken)
+def shard_evenly(parameter: Parameter) -> Cut | None:
+    """How every stage of ZeRO shards a parameter."""
+    axis = zero_axis(parameter.shape, parameter.devices, parameter.stacked, parameter.taken)
     if axis is None:
-        name = leaf.name or "The parameter"
-        leaf.note(f"{name} {leaf.shape} is too small to split: it is replicated.")
+        name = parameter.name or "The parameter"
+        parameter.note(f"{name} {parameter.shape} is too small to split: it is replicated.")
         return None
-    return leaf.cut_evenly(axis)
+    return parameter.cut_evenly(axis)
 
 
-def _scatter_all(wholes: PyTree, layouts: PyTree) -> PyTree:
-    return jax.tree.map(reduce_scatter, layouts, wholes)
+def _reduce_scatter_tree(grads: PyTree, layouts: PyTree) -> PyTree:
+    return jax.tree.map(reduce_scatter, layouts, grads)
 
 
-def _gather_all(parts: PyTree, layouts: PyTree) -> PyTree:
-    return jax.tree.map(all_gather, layouts, parts)
+def _all_gather_tree(shards: PyTree, layouts: PyTree) -> PyTree:
+    return jax.tree.map(all_gather, layouts, shards)
 
 
-def _scattering_early(passes: Passes, work: Work) -> Result:
+def _run_zero2(passes: Passes, work: Work) -> Result:
     if not work.train:
         return passes(work)
     if not isinstance(work.loss_fn, LayeredModel):
         result = passes(work)
-        return result._replace(grads=_scatter_all(result.grads, work.layouts))
+        return result._replace(grads=_reduce_scatter_tree(result.grads, work.layouts))
 
-    # A layer computes with the whole weights. Its parts are there to receive the gradient.
-    wholes = work.params["blocks"]
-    held = {"parts": jax.tree.map(own_part, work.layouts["blocks"], wholes), "wholes": wholes}
+    # A layer computes with its full parameters. Its shards come along to receive the gradient.
+    full = work.params["blocks"]
+    blocks = {"shards": jax.tree.map(local_shard, work.layouts["blocks"], full), "full": full}
 
-    def fetch(layouts: PyTree, held: PyTree) -> PyTree:
-        return jax.tree.map(scattering, layouts, held["parts"], held["wholes"])
+    def layer_params(layouts: PyTree, layer: PyTree) -> PyTree:
+        return jax.tree.map(reduce_scatter_in_backward, layouts, layer["shards"], layer["full"])
 
-    model = work.loss_fn.with_block(_fetching_block(work, fetch))
-    result = passes(replace(work, loss_fn=model, params={**work.params, "blocks": held}))
-    grads = _scatter_all(ends(result.grads), ends(work.layouts))
-    return result._replace(grads={**grads, "blocks": result.grads["blocks"]["parts"]})
+    model = work.loss_fn.with_block(_wrapped_block(work, layer_params))
+    result = passes(replace(work, loss_fn=model, params={**work.params, "blocks": blocks}))
+    grads = _reduce_scatter_tree(non_block_params(result.grads), non_block_params(work.layouts))
+    return result._replace(grads={**grads, "blocks": result.grads["blocks"]["shards"]})
 
 
-def _gathering_late(passes: Passes, work: Work) -> Result:
+def _run_zero3(passes: Passes, work: Work) -> Result:
     if not isinstance(work.loss_fn, LayeredModel):
-        return _leaf_by_leaf(passes, work)
+        return _run_zero3_without_layers(passes, work)
 
-    def fetch(layouts: PyTree, parts: PyTree) -> PyTree:
-        wholes = _gather_all(lax.stop_gradient(parts), layouts)
-        return jax.tree.map(scattering, layouts, parts, wholes)
+    def layer_params(layouts: PyTree, shards: PyTree) -> PyTree:
+        # The gradient goes back through our own reduce-scatter, and not through this all-gather.
+        full = _all_gather_tree(lax.stop_gradient(shards), layouts)
+        return jax.tree.map(reduce_scatter_in_backward, layouts, shards, full)
 
-    model = work.loss_fn.with_block(_fetching_block(work, fetch), refetch=True)
-    # The embedding serves both ends of the model, so it is gathered once and kept.
-    params = {**work.params, **_gather_all(ends(work.params), ends(work.layouts))}
+    model = work.loss_fn.with_block(_wrapped_block(work, layer_params), reshard_after_forward=True)
+    # The embedding table may also be the output head, so it is gathered once and kept.
+    layouts = non_block_params(work.layouts)
+    params = {**work.params, **_all_gather_tree(non_block_params(work.params), layouts)}
     result = passes(replace(work, loss_fn=model, params=params))
     if not work.train:
         return result
-    grads = _scatter_all(ends(result.grads), ends(work.layouts))
+    grads = _reduce_scatter_tree(non_block_params(result.grads), layouts)
     return result._replace(grads={**result.grads, **grads})
 
 
-def _fetching_block(work: Work, fetch: Callable[[PyTree, PyTree], PyTree]) -> Any:
-    """The model's block, as a function of what a device holds of one layer."""
+def _wrapped_block(work: Work, layer_params: Callable[[PyTree, PyTree], PyTree]) -> Any:
+    """The model's block, which first makes a layer's parameters from what this device holds."""
     layouts = jax.tree.map(Layout.one_layer, work.layouts["blocks"])
-    return lambda held, *args: work.loss_fn.block(fetch(layouts, held), *args)
+    return lambda held, *args: work.loss_fn.block(layer_params(layouts, held), *args)
 
 
-def _leaf_by_leaf(passes: Passes, work: Work) -> Result:
-    """Stage 3 for a model that shows no layers: each array is gathered where it is first used."""
+def _run_zero3_without_layers(passes: Passes, work: Work) -> Result:
+    """Stage 3 for a plain function: each parameter is all-gathered where it is first used."""
 
-    def fetch(layout: Layout, part: Array) -> Any:
-        return lambda inputs: all_gather(layout, after(part, inputs))
+    def gather_after(layout: Layout, shard: Array) -> Any:
+        return lambda inputs: all_gather(layout, after(shard, inputs))
 
-    fetches = jax.tree.map(fetch, work.layouts, work.params)
-    shapes = jax.eval_shape(lambda: _gather_all(work.params, work.layouts))
-    result = just_in_time(lambda params: passes(replace(work, params=params)), shapes, fetches)
+    gathers = jax.tree.map(gather_after, work.layouts, work.params)
+    shapes = jax.eval_shape(lambda: _all_gather_tree(work.params, work.layouts))
+    result = gather_lazily(lambda params: passes(replace(work, params=params)), shapes, gathers)
     if not work.train:
         return result
-    return result._replace(grads=_scatter_all(result.grads, work.layouts))
+    return result._replace(grads=_reduce_scatter_tree(result.grads, work.layouts))

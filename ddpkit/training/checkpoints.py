@@ -15,12 +15,12 @@ import numpy as np
 from ddpkit.errors import UsageError
 from ddpkit.sharding import PyTree, leaf_name, named_leaves, to_host
 from ddpkit.strategies import State, Strategy
-from ddpkit.strategies._core import shards
-from ddpkit.strategies._core.leaves import is_inexact
-from ddpkit.strategies._core.mistakes import require_unspent
-from ddpkit.training import _checkpoint_files as files
-from ddpkit.training._checkpoint_files import Damaged, Writer
-from ddpkit.training._checkpoint_files import list_checkpoints as list_checkpoints
+from ddpkit.strategies.engine import shards
+from ddpkit.strategies.engine.params import is_inexact
+from ddpkit.strategies.engine.validation import require_not_donated
+from ddpkit.training import checkpoint_files as files
+from ddpkit.training.checkpoint_files import Damaged, Writer
+from ddpkit.training.checkpoint_files import list_checkpoints as list_checkpoints
 
 _PARTS = ("params", "opt_state", "model_state", "step", "loss_scale")
 
@@ -135,22 +135,22 @@ def place(
     scaled = template.loss_scale and checkpoint.part("loss_scale")
     scale = checkpoint.fill("loss_scale", template.loss_scale) if scaled else None
     _warn_of_stored_hyperparams(checkpoint, strategy, template)
-    whole = strategy._sorted(State(**filled, loss_scale=scale, roles=template.roles))
+    whole = strategy.prepare(State(**filled, loss_scale=scale, roles=template.roles))
 
     def read_shards(wanted: State) -> State:
         named, fresh = by_name(wanted), by_name(whole)
         found = files.load(checkpoint.path, {n: named[n] for n in named if n in checkpoint.leaves})
-        arrays = (found[n] if n in found else shards.own_parts(fresh[n], named[n]) for n in named)
+        arrays = (found[n] if n in found else shards.put_shards(fresh[n], named[n]) for n in named)
         parts = jax.tree.unflatten(jax.tree.structure(_parts(wanted)), arrays)
         return replace(wanted, **parts)
 
-    return strategy._assembled(whole, read_shards, fresh=False)
+    return strategy.assemble(whole, read_shards, fresh=False)
 
 
 def to_store(strategy: Strategy, state: State) -> tuple[State, State]:
     """The arrays of a checkpoint, which may end in padding, and their true shapes."""
-    require_unspent(state)
-    return shards.packed(strategy._on_the_mesh(state), strategy.mesh)
+    require_not_donated(state)
+    return shards.pack(state, strategy.mesh)
 
 
 def start_saving(writer: Writer, arrays: State, shapes: State, keep: int | None) -> Path:
@@ -174,7 +174,7 @@ def is_finite(state: State) -> bool:
 
     moments = [x for x in floats(state.opt_state) if x.ndim]
     rest = [x for x in floats(state.opt_state) if not x.ndim] + floats(state.model_state)
-    numbers = floats(state.roles.trained(state.params)) + moments
+    numbers = floats(state.roles.trainable(state.params)) + moments
     # A sum is the quickest check, but it may overflow. An array that fails it is checked in full.
     suspects = [x for x, fine in zip(numbers, _finite_sums(numbers), strict=True) if not fine]
     finite = all(jnp.isfinite(x).all() for x in suspects)
@@ -234,7 +234,7 @@ def _warn_of_stored_hyperparams(
     stored = files.load(checkpoint.path, {name: leaves[name] for name in fixed})
 
     def settings() -> dict[str, Any]:  # under jit, nothing else of the fresh state is ever made
-        shapes = template.roles.trained(template.params)
+        shapes = template.roles.trainable(template.params)
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         fresh = named_leaves({"opt_state": strategy.optimizer.init(zeros)})
         return {name: fresh[name] for name in fixed}

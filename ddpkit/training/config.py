@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ddpkit._settings import POSITIVE, Rule, check_settings, one_of, setting, tagged
 from ddpkit.errors import UsageError, divisors, either
 from ddpkit.models.presets import PRESETS
 from ddpkit.options import Options
+from ddpkit.utils.settings import POSITIVE, Rule, check_settings, one_of, setting, tagged
 
 LEARNING_RATES = {"adamw": 3e-3, "sgd": 0.1, "muon": 1.2e-2}  # the defaults, up to TUNED_WIDTH
 TUNED_WIDTH = 128

@@ -10,7 +10,7 @@ import numpy as np
 from ddpkit.errors import UsageError
 from ddpkit.sharding import Batch, batch_size
 from ddpkit.strategies import State, Strategy
-from ddpkit.strategies._core.batches import checked
+from ddpkit.strategies.engine.batches import as_arrays
 from ddpkit.training.logs import Record, as_json
 from ddpkit.training.prefetching import require_batches
 
@@ -51,7 +51,7 @@ def mean_metrics(strategy: Strategy, state: State, batches: Iterable[Batch]) -> 
     sums: dict[str, Any] = {}
     total = 0.0
     for batch in batches:
-        rows = checked(batch)
+        rows = as_arrays(batch)
         weight = float(rows["weight"].sum()) if "weight" in rows else batch_size(rows)
         for name, mean in strategy.evaluate_metrics(state, strategy.place_batch(batch)).items():
             sums[name] = sums.get(name, 0) + np.asarray(mean, float) * weight
@@ -66,7 +66,7 @@ def _read_all(batches: Iterable[Batch]) -> list[Batch]:
     size = 0
     for batch in batches:
         held.append(batch)
-        size += sum(x.nbytes for x in jax.tree.leaves(checked(batch)))
+        size += sum(x.nbytes for x in jax.tree.leaves(as_arrays(batch)))
         if len(held) > _MOST_BATCHES or size > _MOST_BYTES:
             raise UsageError(
                 f"evaluate seems endless, since it still goes on after {len(held):,} batches: give "

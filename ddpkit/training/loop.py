@@ -5,21 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddpkit._limits import require_within
-from ddpkit._settings import COUNT
-from ddpkit.cluster.processes import barrier, is_leader
+import jax
+
 from ddpkit.errors import UsageError
-from ddpkit.sharding import PyTree
+from ddpkit.processes import barrier, is_leader
+from ddpkit.sharding import PyTree, to_host
 from ddpkit.strategies import State, Strategy
 from ddpkit.training import checkpoints
-from ddpkit.training._checkpoint_files import Writer, require_shared
-from ddpkit.training._folder import Folder
-from ddpkit.training._progress import Progress
+from ddpkit.training.checkpoint_files import Writer, require_shared
 from ddpkit.training.evaluation import Evaluation, as_function
+from ddpkit.training.fit_folder import Folder
 from ddpkit.training.logs import Record
 from ddpkit.training.prefetching import Batches, Prefetcher, remaining
+from ddpkit.training.progress import Progress
 from ddpkit.training.signals import StopRequest
 from ddpkit.training.trainer import Trainer
+from ddpkit.utils.limits import require_within
+from ddpkit.utils.settings import COUNT
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,7 +133,7 @@ def _result(trainer: Trainer, gather: bool) -> FitResult:
     result = FitResult(None, trainer.history, state, trainer.step_seconds)
     if not gather:
         return result
-    model_state = strategy.for_host(replace(state, params=None, opt_state=None)).model_state
+    model_state = jax.tree.map(to_host, state.model_state)
     return replace(result, params=strategy.gather(state), model_state=model_state)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from ddpkit.errors import UsageError
 from ddpkit.sharding import Batch, named_leaves
 from ddpkit.strategies import Strategy
-from ddpkit.strategies._core.batches import checked
-from ddpkit.strategies._core.leaves import is_inexact
+from ddpkit.strategies.engine.batches import as_arrays
+from ddpkit.strategies.engine.params import is_inexact
 
 Batches: TypeAlias = Callable[[int], Batch] | Iterable[Batch]
 
@@ -82,7 +82,7 @@ def require_batches(batches: Any) -> Iterable[Batch]:
 
 
 def _non_finite(batch: Batch) -> frozenset[str]:
-    arrays = named_leaves(checked(batch))
+    arrays = named_leaves(as_arrays(batch))
     names = [name for name, x in arrays.items() if is_inexact(x) and not np.isfinite(x).all()]
     # `checked` wraps a batch that is no dict, and the caller does not know the wrapper's key.
     return frozenset(name.removeprefix("_wrapped").lstrip("/") or "its array" for name in names)

@@ -10,8 +10,6 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ddpkit._limits import MOST
-from ddpkit.cluster.processes import is_leader, largest
 from ddpkit.data.byte_pairs import BytePairTokenizer, PublishedSettings
 from ddpkit.data.sources import BUILT_IN
 from ddpkit.data.tokenizers import Tokenizer, load_tokenizer
@@ -19,13 +17,15 @@ from ddpkit.errors import UsageError
 from ddpkit.models.dropout import THREEFRY
 from ddpkit.models.gpt import GPTConfig
 from ddpkit.models.llama import LlamaConfig
+from ddpkit.processes import is_leader, largest
 from ddpkit.sharding import PyTree
 from ddpkit.training import checkpoints
-from ddpkit.training._checkpoint_files import FORMAT_VERSION, require_known_format
-from ddpkit.training._folder import Folder
+from ddpkit.training.checkpoint_files import FORMAT_VERSION, require_known_format
 from ddpkit.training.config import TrainConfig
+from ddpkit.training.fit_folder import Folder
 from ddpkit.training.logs import Record, write_whole
 from ddpkit.training.model import SHAPE, TextModel
+from ddpkit.utils.limits import MOST
 
 _FAMILIES: dict[str, Any] = {"gpt": GPTConfig, "llama": LlamaConfig}
 # These entries of summary.json describe the steps, so a resume that takes no step keeps them.

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
-from ddpkit.cluster._stopping import handled_by
-from ddpkit.cluster.processes import largest
+from ddpkit.cluster.stopping import handled_by
+from ddpkit.processes import largest
 
 GRACE_SECONDS = 3.0  # a signal interrupts a loader, evaluation or callback that takes longer
 

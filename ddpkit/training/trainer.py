@@ -15,15 +15,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ddpkit.cluster.processes import largest
 from ddpkit.errors import UsageError
+from ddpkit.processes import largest
 from ddpkit.strategies import State, Strategy
 from ddpkit.training import checkpoints, divergence
-from ddpkit.training._checkpoint_files import Writer
-from ddpkit.training._progress import Progress
+from ddpkit.training.checkpoint_files import Writer
 from ddpkit.training.evaluation import EvaluateFn, add_to_record
 from ddpkit.training.logs import MetricsLog, Record, as_json
 from ddpkit.training.prefetching import Prefetcher
+from ddpkit.training.progress import Progress
 from ddpkit.training.signals import StopRequest
 
 SAVE_SECONDS = 180  # between checkpoints, unless `checkpoint_every` says otherwise

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from ddpkit.bench.train import Speed, table
-from ddpkit.models._description import step_flops
+from ddpkit.models.description import step_flops
 from ddpkit.models.gpt import preset
 
 

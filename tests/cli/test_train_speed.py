@@ -13,8 +13,8 @@ import pytest
 
 from ddpkit.cli import main
 from ddpkit.costs.gpus import GPUS
-from ddpkit.training import _compiling, runs
-from ddpkit.training._profiling import profiled
+from ddpkit.training import compilation_cache, runs
+from ddpkit.training.profiling import profiled
 
 TRAIN = "train --layers 1 --heads 1 --width 8 --context 8 --data text.txt --strategy single"
 
@@ -72,13 +72,13 @@ def test_the_second_run_finds_its_step_on_disk(tmp_path):
 def test_where_programs_are_not_kept(case, tmp_path, monkeypatch):
     monkeypatch.setenv("DDPKIT_CACHE", "text.txt" if case == "no folder" else "cache")
     processes = 2 if case == "several processes" else 1
-    monkeypatch.setattr(_compiling.compat, "joined_processes", lambda: processes)
+    monkeypatch.setattr(compilation_cache.compat, "joined_processes", lambda: processes)
     values = {
         "jax_compilation_cache_dir": "mine" if case == "own folder" else None,
         "jax_enable_compilation_cache": case != "turned off",
     }
     config = mock.Mock(values=values)
-    monkeypatch.setattr(_compiling, "jax", mock.Mock(config=config))
-    _compiling.keep_compiled_programs()
+    monkeypatch.setattr(compilation_cache, "jax", mock.Mock(config=config))
+    compilation_cache.keep_compiled_programs()
     config.update.assert_not_called()
     assert not (tmp_path / "cache").exists()

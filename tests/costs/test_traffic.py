@@ -15,7 +15,7 @@ from ddpkit.costs.network import all_reduce_steps
 from ddpkit.costs.traffic import UncountedTraffic
 from ddpkit.errors import UsageError
 from ddpkit.fusion import compressed, fused
-from ddpkit.plots._notebook import draw_reports
+from ddpkit.plots.notebook import draw_reports
 from ddpkit.sharding import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("error::ddpkit.costs.traffic.UncountedTraffic")

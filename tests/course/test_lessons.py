@@ -9,9 +9,9 @@ import pytest
 
 from ddpkit.cli import main
 from ddpkit.cli.lab import default_folder, jupyterlab_flags
-from ddpkit.course._links import CODE_OR_LINK
-from ddpkit.course._shelf import stock
+from ddpkit.course.lab_folder import stock
 from ddpkit.course.lessons import lessons, update_copies
+from ddpkit.course.links import CODE_OR_LINK
 from ddpkit.resources import bundled
 
 FIRST, SECOND, *_ = [lesson.name for lesson in lessons()]

@@ -10,10 +10,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from jax._src import compiler
 from jaxlib import xla_client
 
-from ddpkit.costs._absent import absent_gpus
+from ddpkit.costs.absent_gpus import absent_gpus
 from ddpkit.costs.gpus import GPUS
 from ddpkit.costs.rehearsal import _UNTUNED
-from ddpkit.strategies._core.scheduling import _options
+from ddpkit.strategies.engine.dispatch import compiler_options
 
 programs = {}  # by their source: lessons ask for one program's traffic, and then for its memory
 
@@ -31,7 +31,9 @@ def compiled(module, options):
     ]
     name = module.operation.attributes["sym_name"].value
     gpus = absent_gpus(GPUS[sys.argv[1]], int(np.prod(counts)))
-    options = options or (_options(gpus) if name == "jit___call__" else {})  # a strategy's step
+    options = options or (
+        compiler_options(gpus) if name == "jit___call__" else {}
+    )  # a strategy's step
     asked = compiler.get_compile_options(
         *counts, np.reshape(gpus, counts), env_options_overrides={**_UNTUNED, **options}
     )

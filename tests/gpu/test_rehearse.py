@@ -12,13 +12,14 @@ import optax
 import pytest
 
 import ddpkit
-from ddpkit import UsageError, _cuda_plugin
+from ddpkit import UsageError
 from ddpkit.cli import main
-from ddpkit.costs._absent import absent_gpus
+from ddpkit.costs.absent_gpus import absent_gpus
 from ddpkit.costs.gpus import GPUS
-from ddpkit.models import kernels
+from ddpkit.layers import kernels
 from ddpkit.models.gpt import GPTConfig
-from ddpkit.strategies._core.shapes import placed_shapes
+from ddpkit.strategies.engine.abstract import placed_shapes
+from ddpkit.utils import cuda_plugin
 
 SMALL = GPTConfig(vocab_size=11, layers=3, heads=2, width=8, context=4)
 
@@ -173,7 +174,7 @@ def test_the_command_prints_json_and_cpu_runs_stay_quiet():
     ],
 )
 def test_a_mistake_names_its_cause(capsys, monkeypatch, flags, message):
-    monkeypatch.setattr(_cuda_plugin, "installed", lambda: None)
+    monkeypatch.setattr(cuda_plugin, "installed", lambda: None)
     monkeypatch.setattr(sys, "platform", "linux")
     with pytest.raises(SystemExit) as stop:
         main(["rehearse", *flags.split()])

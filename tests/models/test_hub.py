@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from ddpkit import UsageError
-from ddpkit.models import _hub, pretrained
+from ddpkit.models import hub, pretrained
 from ddpkit.training import load_pretrained
 
 huggingface_hub = pytest.importorskip("huggingface_hub", reason="needs the gpt2 extra")
@@ -66,7 +66,7 @@ class Hub(http.server.ThreadingHTTPServer):
 
 
 @pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
+def server(folder, tmp_path, monkeypatch):
     (folder / "tokenizer_config.json").write_text('{"eos_token": "#"}')
     with Hub({file.name: file.read_bytes() for file in folder.iterdir()}) as server:
         url = f"http://127.0.0.1:{server.server_port}"
@@ -86,7 +86,7 @@ def hub(folder, tmp_path, monkeypatch):
 
 
 def as_a_new_process():
-    _hub._resolve.cache_clear()
+    hub._resolve.cache_clear()
 
 
 def go_offline(monkeypatch):
@@ -94,98 +94,102 @@ def go_offline(monkeypatch):
     as_a_new_process()
 
 
-def test_all_files_come_from_one_commit_while_the_branch_moves(hub, folder):
+def test_all_files_come_from_one_commit_while_the_branch_moves(server, folder):
     config = pretrained.read_config(NAME)
-    hub.commits[NEW] = dict.fromkeys(hub.commits[OLD], b"newer")
-    hub.branches["main"] = NEW
+    server.commits[NEW] = dict.fromkeys(server.commits[OLD], b"newer")
+    server.branches["main"] = NEW
     tokens = load_pretrained(folder).params["tokens"]
     np.testing.assert_array_equal(pretrained.read_params(NAME, config)["tokens"], tokens)
-    assert _hub.pin(NAME) == f"{NAME}@{OLD}"
+    assert hub.pin(NAME) == f"{NAME}@{OLD}"
 
     as_a_new_process()
-    assert _hub.pin(NAME) == f"{NAME}@{NEW}"
-    assert _hub.fetch(NAME, "tokenizer.json").read_bytes() == b"newer"
+    assert hub.pin(NAME) == f"{NAME}@{NEW}"
+    assert hub.fetch(NAME, "tokenizer.json").read_bytes() == b"newer"
     for revision in ("v1", OLD):
-        assert _hub.pin(f"{NAME}@{revision}") == f"{NAME}@{OLD}"
+        assert hub.pin(f"{NAME}@{revision}") == f"{NAME}@{OLD}"
         model = load_pretrained(f"{NAME}@{revision}")
         np.testing.assert_array_equal(model.params["tokens"], tokens)
-    assert _hub.pin(str(folder)) == str(folder)
-    with pytest.raises(_hub.Unavailable, match="Revision Not Found"):
+    assert hub.pin(str(folder)) == str(folder)
+    with pytest.raises(hub.Unavailable, match="Revision Not Found"):
         load_pretrained(f"{NAME}@v2")
 
 
 @pytest.mark.parametrize("status", [403, 429, 500, 503])
 @pytest.mark.parametrize("failing", ["tokenizer_config.json", "/tree/"])
-def test_a_failed_download_is_not_a_missing_file(hub, failing, status):
+def test_a_failed_download_is_not_a_missing_file(server, failing, status):
     huggingface_hub.hf_hub_download(NAME, "config.json")  # The cache is partly filled.
-    hub.failures[failing] = status, {}
-    with pytest.raises(_hub.Unavailable, match=str(status)):
+    server.failures[failing] = status, {}
+    with pytest.raises(hub.Unavailable, match=str(status)):
         load_pretrained(NAME)
-    hub.failures.clear()
+    server.failures.clear()
     assert load_pretrained(NAME).tokenizer.end_token == "#"
 
 
-def test_a_file_that_the_commit_lacks_is_missing(hub):
-    del hub.commits[OLD]["model.safetensors"]
-    assert _hub.fetch_if_there(NAME, "chat_template.jinja") is None
+def test_a_file_that_the_commit_lacks_is_missing(server):
+    del server.commits[OLD]["model.safetensors"]
+    assert hub.fetch_if_there(NAME, "chat_template.jinja") is None
     with pytest.raises(UsageError, match=r"has no model\.safetensors in its files"):
         load_pretrained(NAME)
 
 
-def test_the_hubs_advice_on_a_gated_model_is_passed_on(hub):
+def test_the_hubs_advice_on_a_gated_model_is_passed_on(server):
     advice = "Access to this model is restricted. Ask for access on its page, and log in."
-    hub.failures["/resolve/"] = 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": advice}
-    with pytest.raises(_hub.Unavailable, match=advice):
+    server.failures["/resolve/"] = 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": advice}
+    with pytest.raises(hub.Unavailable, match=advice):
         load_pretrained(NAME)
 
 
 @pytest.mark.parametrize("trouble", ["offline", "outage"])
-def test_a_model_that_has_loaded_once_needs_no_hub(hub, trouble, monkeypatch):
+def test_a_model_that_has_loaded_once_needs_no_hub(server, trouble, monkeypatch):
     first = load_pretrained(NAME)
-    hub.failures["/"] = 503, {}
+    server.failures["/"] = 503, {}
     go_offline(monkeypatch) if trouble == "offline" else as_a_new_process()
     again = load_pretrained(NAME)
     assert (again.config, again.tokenizer.end_token) == (first.config, "#")
 
 
-def test_offline_mode_does_not_mistake_an_unfinished_download_for_a_missing_file(hub, monkeypatch):
+def test_offline_mode_does_not_mistake_an_unfinished_download_for_a_missing_file(
+    server, monkeypatch
+):
     for file in ("tokenizer.json", "model.safetensors"):
-        _hub.fetch(NAME, file)
+        hub.fetch(NAME, file)
     go_offline(monkeypatch)
-    with pytest.raises(_hub.Unavailable, match=r"tokenizer_config\.json.*offline mode"):
+    with pytest.raises(hub.Unavailable, match=r"tokenizer_config\.json.*offline mode"):
         load_pretrained(NAME)
 
 
-def test_offline_mode_reads_a_cache_that_another_program_filled(hub, monkeypatch):
-    for file in hub.commits[OLD]:
+def test_offline_mode_reads_a_cache_that_another_program_filled(server, monkeypatch):
+    for file in server.commits[OLD]:
         huggingface_hub.hf_hub_download(NAME, file)
     go_offline(monkeypatch)
-    hub.requests.clear()
+    server.requests.clear()
     assert load_pretrained(NAME).tokenizer.end_token == "#"
-    assert not hub.requests
+    assert not server.requests
 
 
-def test_the_configuration_alone_downloads_no_weights(hub):
+def test_the_configuration_alone_downloads_no_weights(server):
     assert pretrained.read_config(NAME).width == 8
-    assert {path.split("/")[-1] for path in hub.requests if "/resolve/" in path} == {"config.json"}
+    assert {path.split("/")[-1] for path in server.requests if "/resolve/" in path} == {
+        "config.json"
+    }
 
 
-def test_extra_chat_templates_are_found_on_the_hub_and_in_a_folder(hub, folder):
-    assert _hub.extra_chat_templates(str(folder)) == {}
-    (folder / _hub.CHAT_TEMPLATES).mkdir()
+def test_extra_chat_templates_are_found_on_the_hub_and_in_a_folder(server, folder):
+    assert hub.extra_chat_templates(str(folder)) == {}
+    (folder / hub.CHAT_TEMPLATES).mkdir()
     for file in ("tool_use.jinja", "notes.txt"):
-        hub.commits[OLD][f"{_hub.CHAT_TEMPLATES}/{file}"] = b"{{ tools }}"
-        (folder / _hub.CHAT_TEMPLATES / file).write_text("{{ tools }}")
+        server.commits[OLD][f"{hub.CHAT_TEMPLATES}/{file}"] = b"{{ tools }}"
+        (folder / hub.CHAT_TEMPLATES / file).write_text("{{ tools }}")
     for name in (NAME, str(folder)):
-        assert _hub.extra_chat_templates(name) == {"tool_use": "{{ tools }}"}
+        assert hub.extra_chat_templates(name) == {"tool_use": "{{ tools }}"}
 
 
-def test_no_network_and_no_extra_are_explained(hub, monkeypatch):
+def test_no_network_and_no_extra_are_explained(server, monkeypatch):
     def unreachable(*args, **kwargs):
         raise ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.resolve_revision", unreachable)
-    with pytest.raises(_hub.Unavailable, match="no route"):
+    with pytest.raises(hub.Unavailable, match="no route"):
         load_pretrained(NAME)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UsageError, match=r"\.\[gpt2\]"):

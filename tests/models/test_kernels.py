@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from ddpkit.models import kernels, ops
-from ddpkit.models.attention import causal_attention
+from ddpkit.layers import kernels
+from ddpkit.layers.attention import causal_attention
+from ddpkit.models import ops
 from ddpkit.sharding import make_mesh
 from ddpkit.strategies.tensor import DeviceSplit
 

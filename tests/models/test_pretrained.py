@@ -15,7 +15,7 @@ from ddpkit import UsageError
 from ddpkit.cli import main
 from ddpkit.data.documents import Source
 from ddpkit.data.token_files import tokens_of
-from ddpkit.models import _hub, pretrained
+from ddpkit.models import hub, pretrained
 from ddpkit.models.gpt import gpt_logits
 from ddpkit.models.sampling import generate
 from ddpkit.training import TrainConfig, convert, load_model, load_pretrained, resume, train
@@ -37,7 +37,7 @@ def text_file(tmp_path):
 def distilgpt2():
     try:
         return load_pretrained(DISTILGPT2)
-    except _hub.Unavailable as error:
+    except hub.Unavailable as error:
         if os.environ.get("CI") == "true":
             raise
         pytest.skip(str(error))
@@ -183,7 +183,7 @@ def flagged_as_tied(source, embedding, stored):
 @pytest.mark.parametrize("stored", ["only-embedding", "only-head", "equal-head", "different-head"])
 @pytest.mark.parametrize("family", EMBEDDING, ids=["gpt2", "llama"])
 def test_the_stored_arrays_decide_whether_a_model_is_tied(family, stored, request, monkeypatch):
-    monkeypatch.setattr("ddpkit._streamed.BLOCK", 256)
+    monkeypatch.setattr("ddpkit.utils.streamed.BLOCK", 256)
     source = flagged_as_tied(request.getfixturevalue(family), EMBEDDING[family], stored)
     arrays, model = safetensors.load_file(source / "model.safetensors"), load_pretrained(source)
     table = arrays.get(EMBEDDING[family], arrays.get(HEAD)).astype("f4")

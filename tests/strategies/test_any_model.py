@@ -20,6 +20,11 @@ PARAMS = {
 assert_close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-6)
 
 
+def in_ci(*names):
+    """Every strategy for any model, of which CI takes only these."""
+    return [pytest.param(x, marks=[pytest.mark.long] * (x not in names)) for x in ANY_MODEL]
+
+
 def loss_fn(params, batch):
     weights, bias = params["out"]
     return (jnp.tanh(batch["x"] @ params["hidden"]) @ weights + bias - batch["y"]) ** 2
@@ -68,7 +73,7 @@ def ten_examples_on_one_device():
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("name", ANY_MODEL)
+@pytest.mark.parametrize("name", in_ci("ddp", "zero3"))
 def test_shards_of_seven_one_and_no_tokens_with_accumulation_and_metrics(name, devices):
     weight = np.arange(4) < np.array([4, 3, 1, 0, 0, 0])[:, None]
     batch = {**make_batch(6, 4), "weight": weight}
@@ -103,7 +108,8 @@ OPTIMIZERS = {
 @pytest.mark.parametrize(
     ("name", "optimizer"),
     [
-        *((name, optimizer) for name in ("zero1", "zero3") for optimizer in OPTIMIZERS),
+        *(pytest.param("zero1", optimizer, marks=pytest.mark.long) for optimizer in OPTIMIZERS),
+        *(("zero3", optimizer) for optimizer in OPTIMIZERS),
         ("zero2", "adafactor"),
         ("pmap", "line search"),
     ],
@@ -177,7 +183,7 @@ def network(synchronized):
 
 @pytest.mark.system
 @pytest.mark.every_version
-@pytest.mark.parametrize("name", ANY_MODEL)
+@pytest.mark.parametrize("name", in_ci("pmap", "ddp", "zero2"))
 def test_batch_norm_uses_the_whole_uneven_batch(name, devices):
     batch, (plain, params, stats) = make_batch(10), network(False)
 

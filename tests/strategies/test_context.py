@@ -42,7 +42,7 @@ def test_activations_fall_with_the_devices(devices):
     assert scratch[2] > 1.8 * scratch[4] > 1.8**2 * scratch[8]
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_a_longer_sequence_on_as_many_more_devices_takes_no_more_memory(devices):
     def scratch(n):
         config = GPTConfig(vocab_size=11, layers=2, heads=1, width=8, context=512 * n)

@@ -49,6 +49,7 @@ SETUPS = {
         (8, {"mesh": {"data": 2, "tensor": 2, "stage": 2}, "schedule": "gpipe"}),
     ),
 }
+LONG = pytest.mark.long
 EXTRAS = {"accumulate": 2, "remat": True, "all_reduce": "ring", "bucket_bytes": 2**20}
 
 
@@ -93,7 +94,8 @@ def contract_cases():
     for name in (name for name, kind in ddpkit.STRATEGIES.items() if kind.name == name):
         slow = [pytest.mark.system, pytest.mark.every_version]
         yield pytest.param(name, "sgd", marks=[] if name in ("ddp", "zero3", "hybrid") else slow)
-        yield pytest.param(name, "adamw", marks=pytest.mark.system)
+        long = [LONG] * (name not in ("zero1", "tensor", "1f1b"))
+        yield pytest.param(name, "adamw", marks=[pytest.mark.system, *long])
 
 
 @pytest.mark.parametrize(("name", "optimizer"), list(contract_cases()))
@@ -125,15 +127,15 @@ MESHES = {
 }
 
 
-# CI takes each mesh at one stage. The rest is for `make test-long`.
-STAGE_IN_CI = dict(zip(MESHES, [2, 3, 2, 1, 3, 1, 0], strict=True))
+# CI takes one mesh at each stage. The rest is for `make test-long`.
+STAGE_IN_CI = {"annotated": 3, "data+1f1b": 2, "data+tensor+context": 1}
 
 
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("axes", "zero"),
     [
-        pytest.param(axes, zero, marks=[pytest.mark.long] * (zero != STAGE_IN_CI[axes]))
+        pytest.param(axes, zero, marks=[LONG] * (zero != STAGE_IN_CI.get(axes)))
         for axes in MESHES
         for zero in range(4)
     ],
@@ -144,7 +146,12 @@ def test_every_zero_stage_on_every_mesh(axes, zero, devices):
 
 @pytest.mark.system
 @pytest.mark.parametrize(
-    ("axes", "zero"), [("data+tensor", 1), ("data+1f1b", 2), ("data+tensor+stage", 3)]
+    ("axes", "zero"),
+    [
+        pytest.param("data+tensor", 1, marks=LONG),
+        pytest.param("data+1f1b", 2, marks=LONG),
+        ("data+tensor+stage", 3),
+    ],
 )
 def test_zero_beside_other_axes_keeps_the_optimizers_state(axes, zero, devices):
     assert_as_one_device(combined(axes, zero, "adamw", devices, remat=True), "adamw")
@@ -153,16 +160,22 @@ def test_zero_beside_other_axes_keeps_the_optimizers_state(axes, zero, devices):
 def other_cases():
     for name in (name for name, kind in ddpkit.STRATEGIES.items() if kind.name == name):
         n, options = SETUPS.get(name, [(2, {})])[0]
-        yield pytest.param("llama", name, n, options, id=f"llama-{name}", marks=pytest.mark.long)
+        yield pytest.param("llama", name, n, options, id=f"llama-{name}", marks=LONG)
     everything = {"mesh": {"data": 2, "tensor": 2, "stage": 2}, "zero": 3, "accumulate": 2}
     for model in MODELS:
-        yield pytest.param(model, "hybrid", 8, everything, id=model)
-    yield pytest.param("llama", "hybrid", 3, {"mesh": {"context": 3}}, id="llama-context")
+        yield pytest.param(
+            model, "hybrid", 8, everything, id=model, marks=[LONG] * ("tied" not in model)
+        )
+    yield pytest.param(
+        "llama", "hybrid", 3, {"mesh": {"context": 3}}, id="llama-context", marks=LONG
+    )
     ring = {"mesh": {"data": 2, "tensor": 2, "context": 2}, "zero": 3, "remat": True}
     for model in ("llama", "gpt with lora"):
-        yield pytest.param(model, "hybrid", 8, ring, id=f"{model}-ring")
-    yield pytest.param("gpt with lora", "tensor", 2, {}, id="lora-tensor")
-    yield pytest.param("tied llama with lora", "zero2", 3, {}, id="lora-zero2")
+        yield pytest.param(
+            model, "hybrid", 8, ring, id=f"{model}-ring", marks=[LONG] * (model != "llama")
+        )
+    yield pytest.param("gpt with lora", "tensor", 2, {}, id="lora-tensor", marks=LONG)
+    yield pytest.param("tied llama with lora", "zero2", 3, {}, id="lora-zero2", marks=LONG)
 
 
 @pytest.mark.system
@@ -212,9 +225,9 @@ WIDE = GPTConfig(vocab_size=16, layers=4, heads=2, width=64, context=4)
     ("zero", "mesh"),
     [
         (3, {"data": 4, "tensor": 2}),
-        pytest.param(3, {"data": 4, "stage": 2}, marks=pytest.mark.system),
+        pytest.param(3, {"data": 4, "stage": 2}, marks=LONG),
         pytest.param(2, {"data": 4, "stage": 2}, marks=pytest.mark.system),
-        pytest.param(1, {"data": 4, "tensor": 2}, marks=pytest.mark.system),
+        pytest.param(1, {"data": 4, "tensor": 2}, marks=LONG),
     ],
     ids=str,
 )
@@ -264,7 +277,7 @@ def test_frozen_weights_have_no_gradient_to_send_and_no_optimizer_state(name, de
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.parametrize("zero", [pytest.param(1, marks=LONG), 3])
 def test_zero_by_annotation_saves_memory(zero, devices):
     deep = GPTConfig(vocab_size=16, layers=12, heads=2, width=64, context=4)
     params, tokens = init_params(deep), np.zeros((8, 4), np.int32)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpkit.strategies._core.layout import Cut, Layout
+from ddpkit.strategies.engine.layout import Cut, Layout
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=8).filter(any), st.integers(0, 1))

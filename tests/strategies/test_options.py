@@ -29,7 +29,12 @@ def prepare(name, devices, batch=None, loss_fn=None, **options):
         ("ddp", 2, {"acumulate": 2}, "no option called 'acumulate': use accumulate"),
         ("ddp", 2, {"all_reduce": "rng"}, "rng.*ring"),
         ("ddp", 2, {"accumulate": 0}, "accumulate is 0: use a whole number"),
-        ("ddp", 2, {"accumulate": 5}, "batch of 4 .* 5 pieces: use an accumulate of at most 4"),
+        (
+            "ddp",
+            2,
+            {"accumulate": 5},
+            "batch of 4 .* 5 microbatches: use an accumulate of at most 4",
+        ),
         ("ddp", 2, {"accumulate": 2, "has_state": True}, "use accumulate=1"),
         ("ddp", 2, {"has_state": True}, "go together"),
         ("ddp", 2, {"precision": "half"}, "use float32, mixed"),

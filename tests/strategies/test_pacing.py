@@ -2,7 +2,7 @@ import numpy as np
 import optax
 
 import ddpkit
-from ddpkit.strategies._core.pacing import Paced
+from ddpkit.strategies.engine.dispatch import Throttled
 
 
 def test_on_simulated_devices_a_call_waits_for_the_one_before(devices):
@@ -17,7 +17,7 @@ def test_on_simulated_devices_a_call_waits_for_the_one_before(devices):
         return Output()
 
     compiled.lower = None
-    paced = Paced(compiled, devices)
+    paced = Throttled(compiled, devices)
     for _ in range(3):
         paced()
     assert events == ["started", "finished", "started", "finished", "started"]

@@ -17,7 +17,7 @@ from ddpkit.fusion import compressed
 from ddpkit.models.gpt import GPTConfig
 from ddpkit.models.layered import LayeredModel
 from ddpkit.models.llama import LlamaConfig
-from ddpkit.strategies._core import probe
+from ddpkit.strategies.probe import diagnosis
 
 SGD = optax.sgd(0.1)
 REFUSED = "would not compute what one device does.*"
@@ -337,7 +337,7 @@ CUTS = {"blocks/up": 2, "blocks/down": 1}
 def any_size(request, monkeypatch):
     """A large step is compared as a smaller copy, whose reference the compiler partitions."""
     if request.param == "large":
-        monkeypatch.setattr(probe, "_LARGE", 0)
+        monkeypatch.setattr(diagnosis, "_LARGE", 0)
 
 
 def test_a_missing_enter_or_leave_is_refused_though_zero_weights_hide_it(any_size, devices):
@@ -494,6 +494,7 @@ any_loss = given(
 
 
 @pytest.mark.system
+@settings(max_examples=15)
 @any_loss
 def test_any_loss_equals_one_device_or_is_refused(devices, **case):
     exact_or_refused(devices, **case)

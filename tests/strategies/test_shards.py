@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ddpkit
-from ddpkit import _streamed
 from ddpkit.costs.memory import compiled_memory
 from ddpkit.models.gpt import GPTConfig, init_params
 from ddpkit.models.layered import LayeredModel
 from ddpkit.sharding import named_leaves
-from ddpkit.strategies._core import shards
+from ddpkit.strategies.engine import shards
+from ddpkit.utils import streamed
 
 CONFIG = GPTConfig(vocab_size=11, layers=4, heads=2, width=8, context=5)
 TOKENS = np.random.default_rng(0).integers(11, size=(7, 6))
@@ -56,17 +56,17 @@ def test_init_params_has_the_values_that_it_was_released_with():
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 5)), min_size=1, max_size=4), st.data())
 def test_streamed_numbers_depend_on_neither_order_nor_blocks(shapes, data):
-    rng, normal = np.random.default_rng(5), _streamed.normals(5)
+    rng, normal = np.random.default_rng(5), streamed.normals(5)
     pairs = [(normal(shape, 2), 2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_streamed, "BLOCK", data.draw(st.integers(1, 20)))
-        for streamed, whole in data.draw(st.permutations(pairs)):
-            assert_same(np.asarray(streamed), whole)
+        patch.setattr(streamed, "BLOCK", data.draw(st.integers(1, 20)))
+        for array, whole in data.draw(st.permutations(pairs)):
+            assert_same(np.asarray(array), whole)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_parameters_are_created_in_their_parts(layout, strategies, monkeypatch):
-    monkeypatch.setattr(_streamed, "BLOCK", 24)  # so that blocks and parts do not line up
+    monkeypatch.setattr(streamed, "BLOCK", 24)  # so that blocks and parts do not line up
     strategy, params = strategies[layout], init_params(CONFIG)
     placed = strategy.place(params)
     for deferred in (CONFIG.streamed(0), lambda: jax.tree.map(jnp.asarray, params)):
@@ -76,17 +76,17 @@ def test_parameters_are_created_in_their_parts(layout, strategies, monkeypatch):
 
 
 def test_a_process_holds_only_its_part_of_a_stream(monkeypatch):
-    wide = _streamed.normals(0)((64, 2**18), 1)  # 67 MB
+    wide = streamed.normals(0)((64, 2**18), 1)  # 67 MB
     one_of_eight = SimpleNamespace(
         shard_shape=lambda _: (8, 2**18),
         addressable_devices_indices_map=lambda _: {3: np.s_[24:32, :]},
     )
     monkeypatch.setattr(jax, "make_array_from_callback", lambda *_: None)
     tracemalloc.start()
-    shards.own_parts(wide, SimpleNamespace(shape=wide.shape, dtype="f4", sharding=one_of_eight))
+    shards.put_shards(wide, SimpleNamespace(shape=wide.shape, dtype="f4", sharding=one_of_eight))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert 67e6 / 8 < peak < 67e6 / 8 + 4 * 4 * _streamed.BLOCK
+    assert 67e6 / 8 < peak < 67e6 / 8 + 4 * 4 * streamed.BLOCK
 
 
 @pytest.mark.system

@@ -88,7 +88,7 @@ def test_an_axis_that_cuts_both_examples_and_experts(devices):
 def test_two_techniques_may_not_cut_one_axis(devices):
     both = [Technique(axis, cut=lambda leaf: leaf.cut_evenly(0)) for axis in "ab"]
     strategy = ddpkit.parallelize(lambda p, b: 0, SGD, both, devices[:4], mesh={"a": 2, "b": 2})
-    with pytest.raises(ddpkit.UsageError, match="two techniques cut axis 0 of w"):
+    with pytest.raises(ddpkit.UsageError, match="two techniques shard axis 0 of w"):
         strategy.place({"w": draw(4)})
 
 

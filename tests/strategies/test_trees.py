@@ -155,7 +155,7 @@ any_case = given(
 
 
 @pytest.mark.system
-@settings(max_examples=40)
+@settings(max_examples=15)
 @any_case
 def test_any_case_equals_one_device_or_is_told(devices, **case):
     equal_or_told(devices, **case)

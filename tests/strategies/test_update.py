@@ -6,7 +6,7 @@ import pytest
 
 import ddpkit
 from ddpkit.models.gpt import GPTConfig, gpt_loss, init_params
-from ddpkit.strategies._core import precision
+from ddpkit.strategies.engine import precision
 
 
 def linear_loss(params, batch):

@@ -20,7 +20,7 @@ import pytest
 
 import ddpkit
 from ddpkit import UsageError
-from ddpkit.training import Diverged, Interrupted, _checkpoint_files, checkpoints, signals, trainer
+from ddpkit.training import Diverged, Interrupted, checkpoint_files, checkpoints, signals, trainer
 
 PARAMS = {"w": np.zeros(3, np.float32)}
 
@@ -221,7 +221,7 @@ def test_someone_elses_metrics_are_not_written_over(strategy, tmp_path):
 
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(strategy, tmp_path, monkeypatch):
-    gone_on, finish = threading.Event(), _checkpoint_files._finish
+    gone_on, finish = threading.Event(), checkpoint_files._finish
 
     def held_back(*args):
         assert gone_on.wait(60), "training waited for the save"
@@ -232,7 +232,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(strategy, tmp_pat
             assert saved_steps(tmp_path) == []
             gone_on.set()
 
-    monkeypatch.setattr(_checkpoint_files, "_finish", held_back)
+    monkeypatch.setattr(checkpoint_files, "_finish", held_back)
     options = {"checkpoint_every": 4, "on_step": on_step, "gather": False}
     result = ddpkit.fit(strategy, lambda: {"w": jnp.zeros(3)}, batch, 8, tmp_path, **options)
     assert result.params is None and saved_steps(tmp_path) == [4, 8]

@@ -31,7 +31,10 @@ def page_faults(setting, size):
 
 @pytest.mark.system
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
-@pytest.mark.parametrize(("model", "size"), [("tiny", 50_000_000), ("small", 200_000_000)])
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [("tiny", 50_000_000), pytest.param("small", 200_000_000, marks=pytest.mark.long)],
+)
 def test_a_later_step_reuses_the_pages_of_an_earlier_one(model, size):
     kept = page_faults(f"keep_freed_memory(TrainConfig(model={model!r}))", size)
     assert kept < page_faults("", size) / 10

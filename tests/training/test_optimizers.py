@@ -24,7 +24,10 @@ def test_muon_treats_each_layers_matrix_on_its_own():
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "n", "options"),
-    [("zero3", 3, {}), ("hybrid", 4, {"mesh": {"stage": 2, "tensor": 2}})],
+    [
+        ("zero3", 3, {}),
+        pytest.param("hybrid", 4, {"mesh": {"stage": 2, "tensor": 2}}, marks=pytest.mark.long),
+    ],
 )
 def test_muon_on_split_and_padded_matrices_gives_the_one_device_step(name, n, options, devices):
     tokens = np.random.default_rng(0).integers(11, size=(6, 7))

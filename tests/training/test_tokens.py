@@ -14,7 +14,7 @@ import pytest
 from ddpkit.data.corpus import Corpus
 from ddpkit.data.documents import Source
 from ddpkit.data.token_files import tokens_of
-from ddpkit.models import _hub
+from ddpkit.models import hub
 from ddpkit.models.sampling import generate
 from ddpkit.training import TrainConfig, convert, load_model, load_pretrained, resume, train
 
@@ -212,18 +212,18 @@ def test_transformers_tokenizes_and_stops_as_we_do_before_and_after_convert(runs
 
 def test_a_run_records_the_hubs_commit_and_keeps_it_when_the_branch_moves(tmp_path, monkeypatch):
     commits = {x * 40: write_llama(tmp_path / x, seed=i) for i, x in enumerate("ab")}
-    from_folder = _hub.fetch_if_there
-    monkeypatch.setattr(_hub, "extra_chat_templates", lambda name: {})
-    monkeypatch.setattr(_hub, "pin", lambda name: f"{name}@{'a' * 40}")
+    from_folder = hub.fetch_if_there
+    monkeypatch.setattr(hub, "extra_chat_templates", lambda name: {})
+    monkeypatch.setattr(hub, "pin", lambda name: f"{name}@{'a' * 40}")
     monkeypatch.setattr(
-        _hub, "fetch_if_there", lambda name, file: from_folder(commits[name[-40:]], file)
+        hub, "fetch_if_there", lambda name, file: from_folder(commits[name[-40:]], file)
     )
     first = train(
         TrainConfig(init_from="someone/model", out=(out := tmp_path / "run"), **SHORT_RUN)
     )
     assert read_json(out / "run.json")["revision"] == "a" * 40
 
-    monkeypatch.setattr(_hub, "pin", lambda name: f"{name}@{'b' * 40}")
+    monkeypatch.setattr(hub, "pin", lambda name: f"{name}@{'b' * 40}")
     shutil.rmtree(out / "checkpoints")  # as if it had been killed before its first save
     for name in ("summary.json", "metrics.jsonl"):
         (out / name).unlink()

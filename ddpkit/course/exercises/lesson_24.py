@@ -13,8 +13,8 @@ from ddpkit.checks.equality import compare
 from ddpkit.costs.plan import Plan, plan
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
+from ddpkit.layers.layered import LayeredModel, Split
 from ddpkit.models.gpt import GPTConfig
-from ddpkit.models.layered import LayeredModel, Split
 from ddpkit.sharding import Batch, PyTree
 from ddpkit.strategies import Strategy, parallelize
 

@@ -1,1 +1,0 @@
-"""The one step that serves every technique, and what it needs. Internal: names may change."""

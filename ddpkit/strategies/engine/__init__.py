@@ -1,0 +1,1 @@
+"""What every strategy shares: the step, the update, and where each array is placed."""

@@ -1,0 +1,1 @@
+"""Small helpers that teach nothing about distributed training."""
