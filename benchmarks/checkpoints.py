@@ -31,7 +31,7 @@ def worker(processes: int, layers: int, folder: str, restoring: bool) -> None:
     from ddpkit.costs.memory import total_bytes
     from ddpkit.devices import find_devices
     from ddpkit.models.gpt import GPTConfig
-    from ddpkit.processes import is_leader, largest
+    from ddpkit.processes import all_reduce_max, is_leader
     from ddpkit.training import checkpoints
 
     config = GPTConfig(vocab_size=4096, layers=layers, heads=8, width=1024, context=16)
@@ -46,7 +46,7 @@ def worker(processes: int, layers: int, folder: str, restoring: bool) -> None:
     def peak_of(what: str) -> Iterator[None]:
         Path("/proc/self/clear_refs").write_text("5")  # starts this process's record afresh
         yield
-        (peak,) = largest([round(megabytes("VmHWM") - idle)])
+        (peak,) = all_reduce_max([round(megabytes("VmHWM") - idle)])
         report(f"{what:9} peaks {peak:4} MB above an idle process")
 
     if restoring:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpkit.bench.train import WARM_UP_STEPS, Speed, probe, run_alone, table
+from ddpkit.bench.train import WARM_UP_STEPS, Speed, run_benchmark, run_in_subprocess, table
 from ddpkit.data.sources import load_pieces
 from ddpkit.models.presets import PRESETS
 
@@ -39,20 +39,20 @@ class Sides:
         self.data, self.tokens, self.torch_python = data, scratch / "tokens.npy", torch_python
         text = np.frombuffer("".join(load_pieces(data)).encode("utf-32-le"), np.uint32)
         np.save(self.tokens, np.unique(text, return_inverse=True)[1])
-        self.machine = probe(task="machine")
+        self.machine = run_benchmark(task="machine")
         self.device = "cuda" if self.machine["accelerators"] else "cpu"
 
     def torch(self, mode: str, model: str = "tiny", **settings: Any) -> Run:
         fixed = {"mode": mode, "shape": PRESETS[model], "tokens": str(self.tokens)}
         settings = {"steps": 10_000, "seed": 0, "device": self.device, **fixed, **settings}
-        return run_alone(
+        return run_in_subprocess(
             [str(Path(__file__).with_name("torch_train.py"))], settings, self.torch_python
         )
 
     def ddpkit(self, **settings: Any) -> Run:
         if self.device == "cuda":  # as the baseline has
             settings.setdefault("devices", 1)
-        return probe(task="train", data=self.data, **settings)
+        return run_benchmark(task="train", data=self.data, **settings)
 
 
 def in_turns(contestants: dict[str, Callable[[], Run]], repeats: int) -> dict[str, list[Run]]:
@@ -75,7 +75,7 @@ def throughput(sides: Sides, model: str, repeats: int, smoke: bool) -> dict[str,
         contestants["ddpkit single"] = partial(sides.ddpkit, strategy="single", **work)
         contestants["ddpkit ddp 8"] = partial(sides.ddpkit, devices=8, **work)
     # In every round, since a rate taken at a busy moment would flatter both sides.
-    runs = in_turns(contestants | {"matmul": partial(probe, task="machine")}, repeats)
+    runs = in_turns(contestants | {"matmul": partial(run_benchmark, task="machine")}, repeats)
 
     rate = max(run["flops_per_s"] for run in [*runs.pop("matmul"), sides.torch("matmul")])
     flops = {"flops": runs["ddpkit"][0]["flops"]}

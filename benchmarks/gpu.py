@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpkit.bench.train import probe
+from ddpkit.bench.train import run_benchmark
 from ddpkit.models.presets import PRESETS
 
 Run = dict[str, Any]
@@ -63,7 +63,7 @@ def throughput(model: str, args: argparse.Namespace, scratch: Path) -> dict[str,
 
     runs: dict[str, list[Run]] = {name: [] for name in ["ddpkit", *args.baselines]}
     for _ in range(args.repeats):  # in turns, so that a warm card slows both sides alike
-        runs["ddpkit"].append(probe(task="train", **both, **ours))
+        runs["ddpkit"].append(run_benchmark(task="train", **both, **ours))
         for name in args.baselines:
             mode, _, attention = name.partition("/")
             run = run_torch(args.torch_python, mode=mode, attention=attention, **both, **theirs)
@@ -127,7 +127,7 @@ def main() -> None:
 
     results: dict[str, Any] = {}
     if not args.smoke:
-        machine = probe(task="machine")
+        machine = run_benchmark(task="machine")
         if not machine["accelerators"]:
             parser.error("JAX sees no GPU: install ddpkit[cuda], or use compare.py for the CPU")
         results["hardware"] = machine["hardware"]

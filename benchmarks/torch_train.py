@@ -1,4 +1,4 @@
-"""One run of the PyTorch baseline: JSON in and JSON out, like ddpkit.bench.probe."""
+"""One run of the PyTorch baseline: JSON in and JSON out, like ddpkit.bench.worker."""
 
 import json
 import os

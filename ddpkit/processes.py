@@ -15,7 +15,7 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def largest(numbers: Sequence[int]) -> list[int]:
+def all_reduce_max(numbers: Sequence[int]) -> list[int]:
     """The maximum of each number over all processes. Every process must call this."""
     if jax.process_count() == 1:
         return list(numbers)
@@ -24,14 +24,14 @@ def largest(numbers: Sequence[int]) -> list[int]:
 
 def barrier() -> None:
     """Wait until every process has called this."""
-    largest([0])
+    all_reduce_max([0])
 
 
 def differing(facts: Mapping[str, object]) -> list[str]:
     """The keys whose values differ between processes. Every process must give the same keys."""
     sums = [zlib.crc32(repr(fact).encode()) // 2 for fact in facts.values()]
     # The processes agree on a checksum if its maximum equals its minimum.
-    found = largest([*sums, *(-x for x in sums)])
+    found = all_reduce_max([*sums, *(-x for x in sums)])
     return [name for i, name in enumerate(facts) if found[i] != -found[i + len(facts)]]
 
 

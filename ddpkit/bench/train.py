@@ -37,7 +37,7 @@ class Speed:
 
     @classmethod
     def of(cls, name: str, runs: Sequence[Mapping[str, Any]], flops_per_s: float) -> "Speed":
-        """Summarise results of `run_alone`. `flops_per_s` is the peak of all their devices."""
+        """Summarise several runs. `flops_per_s` is the peak of all their devices."""
         seconds = [np.median(np.diff(run["clock"][WARM_UP_STEPS:])).item() for run in runs]
         step, tokens = statistics.median(seconds), runs[0]["tokens"]
         return cls(
@@ -64,7 +64,7 @@ def table(speeds: Sequence[Speed]) -> str:
     return "\n".join(format_table(rows))
 
 
-def run_alone(
+def run_in_subprocess(
     command: Sequence[str], settings: Mapping[str, Any], python: str = sys.executable
 ) -> dict[str, Any]:
     """Run Python in a subprocess. Return its JSON, with "clock" in seconds since its start."""
@@ -78,9 +78,9 @@ def run_alone(
     return result | {"clock": [moment - started for moment in result.get("clock", ())]}
 
 
-def probe(**settings: Any) -> dict[str, Any]:
-    """Run `ddpkit.bench.probe` with these settings."""
-    return run_alone(["-m", "ddpkit.bench.probe"], settings)
+def run_benchmark(**settings: Any) -> dict[str, Any]:
+    """Run `ddpkit.bench.worker` with these settings."""
+    return run_in_subprocess(["-m", "ddpkit.bench.worker"], settings)
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,7 +116,7 @@ def time_training(
     """Time `steps` steps for each strategy and device count. `config` is for `TrainConfig`."""
     if steps < 1 or repeats < 1:
         raise UsageError(f"{steps} steps and {repeats} repeats: use 1 or more of each")
-    machine = probe(task="machine")
+    machine = run_benchmark(task="machine")
     accelerators, peak = machine["accelerators"], machine["flops_per_s"]
     counts = counts or [n for n in (1, 2, 4, 8) if n <= (accelerators or 8)]
     cases = [(name, n) for name in strategies for n in ([1] if name == "single" else counts)]
@@ -129,7 +129,7 @@ def time_training(
             announce(name, n)
             try:
                 runs[name, n].append(
-                    probe(task="train", count=WARM_UP_STEPS + steps + 1, **settings)
+                    run_benchmark(task="train", count=WARM_UP_STEPS + steps + 1, **settings)
                 )
             except UsageError as error:
                 skipped.append(f"Skipped {name} on {n}: {error}")

@@ -49,7 +49,7 @@ def check_all_reduce(devices: Sequence[Device], seconds: float) -> None:
             raise Unhealthy(f"{what} gave the wrong sum")
 
 
-def require_contact(devices: Sequence[Device]) -> None:
+def require_working_collectives(devices: Sequence[Device]) -> None:
     """Fail with advice before a long run starts, if its first collective would hang."""
     if len(devices) == 1 or (devices[0].platform == "cpu" and jax.process_count() == 1):
         return

@@ -21,7 +21,7 @@ from ddpkit.cluster.job import (
     split_address,
 )
 from ddpkit.cluster.machine import usable_gpus
-from ddpkit.cluster.roll_call import MissingWorker, roll_call
+from ddpkit.cluster.rendezvous import MissingWorker, rendezvous
 from ddpkit.cluster.watch import BAD_INPUT, WORKER_LOST, Watchdog, print_error
 from ddpkit.errors import UsageError
 from ddpkit.utils import compat
@@ -45,7 +45,7 @@ def join(
         yield job
         return
     try:
-        peers, own_address = roll_call(job)
+        peers, own_address = rendezvous(job)
     except MissingWorker as error:
         print_error(str(error))
         raise SystemExit(WORKER_LOST) from None

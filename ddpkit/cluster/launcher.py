@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ddpkit._limits import require_within
-from ddpkit.cluster._stopping import STOP_SIGNALS, handled_by
 from ddpkit.cluster.job import JOIN_SECONDS, LOOPBACK, Job, validated
 from ddpkit.cluster.machine import usable_gpus
+from ddpkit.cluster.stopping import STOP_SIGNALS, handled_by
 from ddpkit.cluster.watch import BAD_INPUT, WORKER_LOST, print_error
 from ddpkit.cluster.worker import is_script
 from ddpkit.errors import UsageError, divisors, either
+from ddpkit.utils.limits import require_within
 
 COMMANDS = ("train", "doctor")
 GRACE_SECONDS = 5  # how long the other workers have to exit by themselves after one has failed

@@ -13,7 +13,7 @@ import time
 from typing import NoReturn
 
 from ddpkit.cluster.job import Job
-from ddpkit.cluster.roll_call import Peer
+from ddpkit.cluster.rendezvous import Peer
 
 BAD_INPUT = 2  # the exit status after a `UsageError`
 WORKER_LOST = 3  # the exit status of a worker that stops because another worker is gone

@@ -9,15 +9,15 @@ from typing import Any
 
 from ddpkit.costs.footprint import (
     MOMENTS,
-    Arrangement,
     Memory,
+    ParallelConfig,
     model_memory,
     model_param_sizes,
     state_memory,
 )
 from ddpkit.costs.step import Hardware, bubble, bytes_sent, step_seconds
 from ddpkit.errors import divisors
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 
 GB = 1e9
 DATA_PARALLEL = ("ddp", "zero1", "zero2", "zero3")
@@ -31,7 +31,7 @@ MAX_DEVICES = 2**20
 class Choice:
     """One way to train. Without the model's shape there are no activations and no `seconds`."""
 
-    how: Arrangement
+    how: ParallelConfig
     memory: Memory
     bytes_sent: int  # by the busiest device, in a step
     seconds: float | None
@@ -101,7 +101,7 @@ class Choice:
 class Problem:
     """The planner's input: a model, the hardware, and the settings that are not searched."""
 
-    model: Description | int
+    model: ModelConfig | int
     devices: int
     memory_gb: float
     precision: str
@@ -113,10 +113,10 @@ class Problem:
     cut_sequences: bool = False
 
     @property
-    def base(self) -> Arrangement:
+    def base(self) -> ParallelConfig:
         """Plain data parallelism, of which every other arrangement is a variation."""
         evenly = self.devices * -(-MIN_DEFAULT_BATCH // self.devices)
-        return Arrangement(
+        return ParallelConfig(
             data=self.devices,
             batch_size=self.batch_size or evenly,
             precision=self.precision,
@@ -134,7 +134,7 @@ class Problem:
         best = (min(map(self.cost, self._settings(how)), key=_rank) for how in self._meshes())
         return sorted(best, key=_rank)
 
-    def cost(self, how: Arrangement) -> Choice:
+    def cost(self, how: ParallelConfig) -> Choice:
         """What one arrangement costs."""
         model, seconds = self.model, None
         if isinstance(model, int):
@@ -145,7 +145,7 @@ class Problem:
         fits = memory.total <= self.memory_gb * GB
         return Choice(how, memory, sent, seconds, fits, self.model_flags)
 
-    def _meshes(self) -> Iterator[Arrangement]:
+    def _meshes(self) -> Iterator[ParallelConfig]:
         base, n, model = self.base, self.devices, self.model
         for name in DATA_PARALLEL if n > 1 else ("single",):
             yield replace(base, strategy=name)
@@ -174,7 +174,7 @@ class Problem:
                 how = replace(base, strategy="hybrid", **mesh)
                 yield from (replace(how, zero=zero) for zero in zero_stages)
 
-    def _settings(self, how: Arrangement) -> Iterator[Arrangement]:
+    def _settings(self, how: ParallelConfig) -> Iterator[ParallelConfig]:
         """The ways to trade time for memory: microbatches, accumulation and recomputation."""
         if isinstance(self.model, int):
             yield how

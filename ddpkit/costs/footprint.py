@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ddpkit.errors import UsageError, either
 from ddpkit.layers.layered import LayeredModel, is_stacked
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.options import PRECISIONS
 from ddpkit.sharding import named_leaves
 from ddpkit.strategies.partition import partition
@@ -41,7 +41,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class ParallelConfig:
     """A parallel configuration: a strategy, with all the settings that decide a step's cost."""
 
     strategy: str = "ddp"
@@ -98,7 +98,7 @@ class ParamSize(NamedTuple):
 
 
 def param_sizes(
-    shapes: Mapping[str, tuple[int, ...]], model: object, how: Arrangement
+    shapes: Mapping[str, tuple[int, ...]], model: object, how: ParallelConfig
 ) -> list[ParamSize]:
     """Each parameter's size, as the techniques would shard it. `model` is the `loss_fn`."""
     techniques = [
@@ -120,14 +120,14 @@ def param_sizes(
     return sizes
 
 
-def model_param_sizes(model: Description, how: Arrangement) -> tuple[ParamSize, ...]:
+def model_param_sizes(model: ModelConfig, how: ParallelConfig) -> tuple[ParamSize, ...]:
     """`param_sizes` of a model's trained and frozen parameters."""
     mesh: Any = {"data": how.data, "tensor": how.tensor, "stage": how.stage}
-    return _model_param_sizes(model, Arrangement("hybrid", zero=how.zero_stage, **mesh))
+    return _model_param_sizes(model, ParallelConfig("hybrid", zero=how.zero_stage, **mesh))
 
 
 @functools.lru_cache(64)  # The planner asks again for each setting that it tries on a mesh.
-def _model_param_sizes(model: Description, how: Arrangement) -> tuple[ParamSize, ...]:
+def _model_param_sizes(model: ModelConfig, how: ParallelConfig) -> tuple[ParamSize, ...]:
     shapes, is_trained = _shapes(model), model.trainable or (lambda _: True)
     trained = {name: shape for name, shape in shapes.items() if is_trained(name)}
     frozen = {name: shape for name, shape in shapes.items() if name not in trained}
@@ -139,7 +139,7 @@ def _model_param_sizes(model: Description, how: Arrangement) -> tuple[ParamSize,
     )
 
 
-def state_memory(params: int, how: Arrangement, shard: int | None = None) -> Memory:
+def state_memory(params: int, how: ParallelConfig, shard: int | None = None) -> Memory:
     """The ZeRO paper's formulas, for `params` parameters of which one device holds `shard`."""
     stage, itemsize = how.zero_stage, how.itemsize
     if shard is None:
@@ -152,7 +152,7 @@ def state_memory(params: int, how: Arrangement, shard: int | None = None) -> Mem
     )
 
 
-def weights_memory(sizes: Sequence[ParamSize], how: Arrangement) -> Memory:
+def weights_memory(sizes: Sequence[ParamSize], how: ParallelConfig) -> Memory:
     """Everything that grows with the parameters: the model states, and the step's buffers."""
     trained = [size for size in sizes if not size.frozen]
     gathered, shard = sum(size.gathered for size in trained), sum(size.shard for size in trained)
@@ -169,7 +169,7 @@ def weights_memory(sizes: Sequence[ParamSize], how: Arrangement) -> Memory:
     return replace(memory, parameters=memory.parameters + frozen, buffers=buffers)
 
 
-def model_activations(config: Description, how: Arrangement) -> int:
+def model_activations(config: ModelConfig, how: ParallelConfig) -> int:
     """An estimate of the peak activation memory in bytes, without dropout masks."""
     itemsize, tokens = how.itemsize, how.tokens(config.context)
     sharded, attention_tile = config.costs.sharded_activations, 0.0
@@ -191,7 +191,7 @@ def model_activations(config: Description, how: Arrangement) -> int:
     return round(how.examples * tokens * per_token)
 
 
-def model_memory(model: Description, how: Arrangement) -> Memory:
+def model_memory(model: ModelConfig, how: ParallelConfig) -> Memory:
     """The peak memory of a step on its fullest device, if the old state is donated."""
     memory = weights_memory(model_param_sizes(model, how), how)
     return replace(memory, activations=model_activations(model, how))
@@ -209,5 +209,5 @@ def _ignore(note: str) -> None:
 
 
 @functools.cache
-def _shapes(model: Description) -> dict[str, tuple[int, ...]]:
+def _shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in named_leaves(model.shapes()).items()}

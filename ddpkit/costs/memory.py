@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from ddpkit.costs import footprint
-from ddpkit.costs.footprint import Arrangement, Memory
+from ddpkit.costs.footprint import Memory, ParallelConfig
 from ddpkit.costs.traffic import USE_SIMULATED_DEVICES
 from ddpkit.errors import UsageError
 from ddpkit.layers.kernels import only_plain_forms
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.sharding import (
     CONTEXT_AXIS,
     DATA_AXIS,
@@ -176,7 +176,7 @@ def memory(
     batch: Batch,
     model_state: PyTree = None,
     *,
-    config: Description | None = None,
+    config: ModelConfig | None = None,
 ) -> MemoryReport:
     """What a step of `strategy` holds on one device. This compiles the step and does not run it.
 
@@ -208,7 +208,7 @@ def memory(
     )
 
 
-def _weights_formula(strategy: Strategy, state: State, how: Arrangement) -> Memory:
+def _weights_formula(strategy: Strategy, state: State, how: ParallelConfig) -> Memory:
     """`footprint.weights_memory`, for parameters of mixed dtypes of which some may be frozen."""
     shapes = {name: layout.shape for name, layout in state.layouts.by_name}
     types = {name: x.dtype for name, x in named_leaves(state.params).items()}
@@ -232,7 +232,7 @@ def _weights_formula(strategy: Strategy, state: State, how: Arrangement) -> Memo
 
 
 def _microbatch_loss(
-    strategy: Strategy, state: State, batch: Batch, how: Arrangement
+    strategy: Strategy, state: State, batch: Batch, how: ParallelConfig
 ) -> tuple[Any, ...]:
     """The loss, its weights' shapes, and its other arguments for one device's microbatch."""
     loss_fn = Work.of(strategy.loss_fn, strategy.options, state, batch, 1).loss_fn
@@ -262,11 +262,11 @@ def _constant_bytes(traced: Any) -> list[int]:
     return [total_bytes([x]) for x in found.values() if np.size(x) > SMALL_CONSTANT]
 
 
-def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> Arrangement:
+def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> ParallelConfig:
     """A strategy's settings, as the formulas take them."""
     state, axes = strategy.abstract_state(params), strategy.mesh.shape
     arrays = [x for x in jax.tree.leaves(state.opt_state) if x.ndim]
-    return Arrangement(
+    return ParallelConfig(
         strategy.name,
         data=axes.get(DATA_AXIS, 1),
         tensor=axes.get(TENSOR_AXIS, 1),

@@ -10,7 +10,7 @@ from ddpkit.costs.footprint import MOMENTS
 from ddpkit.costs.plan_text import as_text
 from ddpkit.costs.step import Hardware
 from ddpkit.errors import UsageError, either
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.models.gpt import PRESETS, GPTConfig, preset
 
 
@@ -60,7 +60,7 @@ class Plan(Sequence[Choice]):
 
 
 def plan(
-    model: Description | float,
+    model: ModelConfig | float,
     devices: int,
     memory_gb: float,
     *,
@@ -80,14 +80,14 @@ def plan(
     first. `combine_zero` adds the ZeRO stages along the data axis of each `hybrid` mesh, and
     `cut_sequences` adds context parallelism. `data` and `flags` only go into the commands.
     """
-    if not isinstance(model, Description):
+    if not isinstance(model, ModelConfig):
         model = _checked_count("the number of parameters", model, 10**18)
     if not 0 < memory_gb < math.inf:
         raise UsageError(f"the memory is {memory_gb!r}: use one device's gigabytes, above 0")
     if optimizer not in MOMENTS:
         raise UsageError(f"the optimizer is {optimizer!r}: use {either(MOMENTS)}")
     flags = [*flags]
-    if isinstance(model, Description):
+    if isinstance(model, ModelConfig):
         is_preset = isinstance(model, GPTConfig) and "--init-from" not in flags
         flags += _shape_flags(model) if is_preset else ["--context", str(model.context)]
         flags += ["--lora", str(model.lora)] if model.lora else []

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, fields
 
-from ddpkit.costs.footprint import Arrangement, ParamSize, model_param_sizes
+from ddpkit.costs.footprint import ParallelConfig, ParamSize, model_param_sizes
 from ddpkit.errors import UsageError
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Hardware:
                 raise UsageError(f"{field.name} is {value!r}: use a number above 0")
 
 
-def bubble(how: Arrangement) -> float:
+def bubble(how: ParallelConfig) -> float:
     """The pipeline bubble: the fraction of a step in which a stage is idle."""
     return (how.stage - 1) / (how.microbatches + how.stage - 1)
 
 
-def bytes_sent(model: Description | int, how: Arrangement) -> dict[str, float]:
+def bytes_sent(model: ModelConfig | int, how: ParallelConfig) -> dict[str, float]:
     """What the busiest device sends in a step along each axis, for a model or a parameter count."""
     if isinstance(model, int):  # These are the ZeRO paper's figures.
         rounds = 3 if how.zero_stage == 3 else 2
@@ -61,7 +61,7 @@ def bytes_sent(model: Description | int, how: Arrangement) -> dict[str, float]:
     return sent
 
 
-def step_seconds(config: Description, how: Arrangement, hardware: Hardware) -> float:
+def step_seconds(config: ModelConfig, how: ParallelConfig, hardware: Hardware) -> float:
     """The modelled step time: computation plus communication, with no overlap and no latency."""
     blocks = -(-config.layers // how.stage) * config.costs.block_flops
     head = config.costs.head_flops
@@ -81,7 +81,7 @@ def step_seconds(config: Description, how: Arrangement, hardware: Hardware) -> f
     return seconds
 
 
-def _data_parallel_elements(size: ParamSize, how: Arrangement) -> float:
+def _data_parallel_elements(size: ParamSize, how: ParallelConfig) -> float:
     """The elements that a device sends along the data axis for one parameter."""
     # A block communicates for each pipeline microbatch, and other parameters once per accumulation.
     uses = how.accumulate * (how.microbatches if size.layers else 1)

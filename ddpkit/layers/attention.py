@@ -9,7 +9,7 @@ from ddpkit.layers import kernels
 def causal_attention(q_BTHF: Array, k_BTHF: Array, v_BTHF: Array, keep_BHTT: Array | None) -> Array:
     """Scaled dot-product attention with a causal mask. `keep_BHTT` is a dropout mask."""
     _, length, heads, features = q_BTHF.shape
-    k_BTHF, v_BTHF = for_each_head(k_BTHF, heads), for_each_head(v_BTHF, heads)
+    k_BTHF, v_BTHF = repeat_kv(k_BTHF, heads), repeat_kv(v_BTHF, heads)
 
     def unfused(*qkv_BTHF: Array) -> Array:
         q, k, v = (x.swapaxes(1, 2) for x in qkv_BTHF)
@@ -28,7 +28,7 @@ def causal_attention(q_BTHF: Array, k_BTHF: Array, v_BTHF: Array, keep_BHTT: Arr
     return unfused(q_BTHF, k_BTHF, v_BTHF)
 
 
-def for_each_head(x_BTHF: Array, heads: int) -> Array:
+def repeat_kv(x_BTHF: Array, heads: int) -> Array:
     """Repeat the key or value heads of grouped-query attention to match `heads` query heads."""
     group_size = heads // x_BTHF.shape[2]
     return x_BTHF if group_size == 1 else jnp.repeat(x_BTHF, group_size, axis=2)

@@ -27,7 +27,7 @@ class TokenCosts(NamedTuple):
     kv_elements: int  # the keys and values alone
 
 
-class Description(ABC):
+class ModelConfig(ABC):
     """A model's configuration: a frozen dataclass that defines the model and holds no arrays."""
 
     vocab_size: int
@@ -94,7 +94,7 @@ class Description(ABC):
             raise UsageError(f"dropout_masks is {self.dropout_masks!r}: use {either(SCHEMES)}")
 
 
-def step_flops(model: Description) -> int:
+def step_flops(model: ModelConfig) -> int:
     """The FLOPs per token of the matrix products in a training step."""
     passes = 2 if model.lora else 3  # Frozen weights need no weight gradient.
     return passes * (model.layers * model.costs.block_flops + model.costs.head_flops)

@@ -18,7 +18,7 @@ from ddpkit.errors import UsageError, divisors, either
 from ddpkit.layers import kernels
 from ddpkit.layers.layered import UNSHARDED, LayeredModel, Split, positions
 from ddpkit.models import lora, ops
-from ddpkit.models.description import Description, TokenCosts
+from ddpkit.models.description import ModelConfig, TokenCosts
 from ddpkit.models.dropout import HASH, Dropout
 from ddpkit.models.presets import PRESETS
 from ddpkit.sharding import Batch, PyTree, leaf_name
@@ -28,7 +28,7 @@ Normal: TypeAlias = Callable[[tuple[int, ...], float], Any]  # normal(shape, sta
 
 
 @dataclass(frozen=True)
-class GPTConfig(Description):
+class GPTConfig(ModelConfig):
     """A GPT's configuration. `width` is the hidden size, and `context` the sequence length."""
 
     vocab_size: int

@@ -19,14 +19,14 @@ from ddpkit.errors import UsageError, divisors, either
 from ddpkit.layers import kernels
 from ddpkit.layers.layered import UNSHARDED, LayeredModel, Split, positions
 from ddpkit.models import lora, ops
-from ddpkit.models.description import Description, TokenCosts
+from ddpkit.models.description import ModelConfig, TokenCosts
 from ddpkit.models.dropout import HASH, Dropout
 from ddpkit.sharding import Batch, PyTree
 from ddpkit.utils.streamed import normals
 
 
 @dataclass(frozen=True)
-class LlamaConfig(Description):
+class LlamaConfig(ModelConfig):
     """A Llama's configuration. `width` is the hidden size, and `context` the sequence length."""
 
     vocab_size: int

@@ -12,7 +12,7 @@ import numpy as np
 
 from ddpkit.errors import UsageError, import_extra
 from ddpkit.models import hub, lora
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.models.hub import fetch
 from ddpkit.models.llama import LlamaConfig
 from ddpkit.models.published_configs import from_config_json
@@ -71,12 +71,12 @@ def match_weights(name: str, config: Any) -> Any:
     return replace(config, tied=False) if untie else config
 
 
-def read_params(name: str, config: Description) -> PyTree:
+def read_params(name: str, config: ModelConfig) -> PyTree:
     """The weights as our parameters. A shorter `config.context` keeps the first positions."""
     return jax.tree.map(np.asarray, stream_params(name, config))
 
 
-def stream_params(name: str, config: Description) -> PyTree:
+def stream_params(name: str, config: ModelConfig) -> PyTree:
     """`read_params`, but lazy: shapes are checked now, and `strategy.place` reads the values."""
     stored = _stored_arrays(name)
     if config.tied and _OUTPUT_HEAD in stored and not _has_own_output_head(stored, config):
@@ -98,7 +98,7 @@ def stream_params(name: str, config: Description) -> PyTree:
     return params
 
 
-def convert(published: Callable[[str], np.ndarray], config: Description) -> PyTree:
+def convert(published: Callable[[str], np.ndarray], config: ModelConfig) -> PyTree:
     """Our parameters, from a function that gives each published array by its name."""
     return jax.tree.map(np.asarray, _to_params(published, config))
 
@@ -150,7 +150,7 @@ def _to_params(published: Callable[[str], Any], config: Any) -> PyTree:
     return jax.tree.map_with_path(leaf, replace(config, lora=0).shapes())
 
 
-def _published_names(name: str, config: Description) -> list[str]:
+def _published_names(name: str, config: ModelConfig) -> list[str]:
     """The published names of one of our parameters. A stacked parameter has one for each layer."""
     if name == "output":
         return [_OUTPUT_HEAD]
@@ -162,12 +162,12 @@ def _published_names(name: str, config: Description) -> list[str]:
     return [f"{parts[words[0]]}.{kind}"]
 
 
-def _is_transposed(name: str, config: Description) -> bool:
+def _is_transposed(name: str, config: ModelConfig) -> bool:
     """A Llama's matrices are published as (outputs, inputs). Ours and GPT-2's are the reverse."""
     return isinstance(config, LlamaConfig) and name.endswith("kernel")
 
 
-def _has_own_output_head(stored: dict[str, Streamed], config: Description) -> bool:
+def _has_own_output_head(stored: dict[str, Streamed], config: ModelConfig) -> bool:
     """Whether both an output head and an embedding table are stored, and they differ."""
     head, table = stored.get(_OUTPUT_HEAD), stored.get(_published_names("tokens", config)[0])
     if head is None or table is None:

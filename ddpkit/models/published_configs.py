@@ -7,7 +7,7 @@ logit. Any other field is refused by name, because we might compute the wrong mo
 from typing import Any
 
 from ddpkit.errors import UsageError, either
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.models.gpt import GPTConfig
 from ddpkit.models.llama import LlamaConfig
 
@@ -55,7 +55,7 @@ _HARMLESS_STARTS = ("_", "summary_", "return_dict")
 _HARMLESS_ENDS = ("_token_id", "_pdrop", "_dropout", "_ngram_size", "_version")
 
 
-def from_config_json(name: str, stored: dict[str, Any]) -> Description:
+def from_config_json(name: str, stored: dict[str, Any]) -> ModelConfig:
     """The model that a config.json describes. `name` is used only in error messages."""
     unread = dict(stored)
     kind = unread.pop("model_type", None)
@@ -67,7 +67,7 @@ def from_config_json(name: str, stored: dict[str, Any]) -> Description:
     if kind == "mistral":
         unread.setdefault("sliding_window", 4096)  # This is the default of transformers.
     _require(name, unread, _BOTH_BUILT_IN | (_GPT2_BUILT_IN if kind == "gpt2" else _LLAMA_BUILT_IN))
-    config: Description = readers[kind](name, unread)
+    config: ModelConfig = readers[kind](name, unread)
     for key, value in unread.items():
         harmless = key.startswith(_HARMLESS_STARTS) or key.endswith(_HARMLESS_ENDS)
         if not (harmless or value is None or key in _HARMLESS.split()):
@@ -120,7 +120,7 @@ def _llama(name: str, unread: dict[str, Any]) -> LlamaConfig:
     )
 
 
-def published(config: Description) -> dict[str, Any]:
+def published(config: ModelConfig) -> dict[str, Any]:
     """The config.json from which transformers builds the same model."""
     is_llama = isinstance(config, LlamaConfig)
     names = _SIZES if is_llama else _GPT2_SIZES

@@ -13,13 +13,13 @@ from jax import Array, lax
 
 from ddpkit.errors import UsageError
 from ddpkit.layers.layered import UNSHARDED, Split, non_block_params
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.sharding import Batch, PyTree
 from ddpkit.utils.limits import require_within
 
 
 def generate(
-    config: Description,
+    config: ModelConfig,
     params: PyTree,
     prompt_ids: Sequence[int] | np.ndarray,
     tokens: int,
@@ -79,7 +79,7 @@ def _top_k_top_p(logits: np.ndarray, temperature: float, k: int | None, p: float
 class _Decoder:
     """The model, one layer at a time, so that one compiled block serves them all."""
 
-    def __init__(self, config: Description, params: PyTree, window: int) -> None:
+    def __init__(self, config: ModelConfig, params: PyTree, window: int) -> None:
         self.config, self.window, self.cached_length = config, window, 0
         params = jax.tree.map(np.asarray, params)
         to_float32 = functools.partial(jnp.asarray, dtype=jnp.float32)
@@ -134,23 +134,23 @@ class _CachedAttention(Split):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _embed(config: Description, ends: PyTree, batch: Batch) -> Array:
+def _embed(config: ModelConfig, ends: PyTree, batch: Batch) -> Array:
     return config.loss().embed(ends, batch, UNSHARDED)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _block(config: Description, weights: PyTree, h: Array, batch: Batch) -> Array:
+def _block(config: ModelConfig, weights: PyTree, h: Array, batch: Batch) -> Array:
     return config.loss().block(weights, h, batch, 0, UNSHARDED)  # only dropout asks which layer
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
 def _cached_block(
-    config: Description, window: int, weights: PyTree, h: Array, batch: Batch, cache: Any
+    config: ModelConfig, window: int, weights: PyTree, h: Array, batch: Batch, cache: Any
 ) -> tuple[Array, Any]:
     split = _CachedAttention(cache, window, batch["positions"][0])
     return config.loss().block(weights, h, batch, 0, split), split.cache
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _logits(config: Description, ends: PyTree, h: Array, at: int) -> Array:
+def _logits(config: ModelConfig, ends: PyTree, h: Array, at: int) -> Array:
     return config.scores(ends, h[at][None])[0]

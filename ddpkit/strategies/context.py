@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from ddpkit.errors import UsageError
-from ddpkit.layers.attention import for_each_head
+from ddpkit.layers.attention import repeat_kv
 from ddpkit.layers.layered import NO_DROPOUT, RECEIVED, Split, non_block_params, positions
 from ddpkit.sharding import CONTEXT_AXIS, Batch, PyTree
 from ddpkit.strategies.engine.loss import Result, Work
@@ -120,7 +120,7 @@ def _tile(
     length, (_, chunk, heads, features) = masks.all_positions.shape[1], q.shape
     rows = _tokens_of(lax.axis_index(CONTEXT_AXIS), length)[tile[0]]
     columns = _tokens_of(sender, length)[tile[1]]
-    k, v = (for_each_head(x, heads) for x in kv)
+    k, v = (repeat_kv(x, heads) for x in kv)
     scores = jnp.einsum("bqhf,bkhf->bhqk", q, k, preferred_element_type=jnp.float32)
     scores = jnp.where(columns <= rows[:, None], scores * features**-0.5, -jnp.inf)
     if shift is None:

@@ -1,5 +1,5 @@
-from ._converting import convert as convert
 from .config import TrainConfig as TrainConfig
+from .conversion import convert as convert
 from .divergence import Diverged as Diverged
 from .loop import FitResult as FitResult
 from .loop import fit as fit

@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from ddpkit.errors import UsageError
-from ddpkit.processes import barrier, is_leader, largest
+from ddpkit.processes import all_reduce_max, barrier, is_leader
 from ddpkit.sharding import is_key, put
 from ddpkit.training.logs import write_whole
 
@@ -167,7 +167,7 @@ def require_shared(folder: Path) -> None:
     """Refuse a folder that is not the same one in every process. All processes call this."""
     if jax.process_count() == 1:
         return
-    (token,) = largest([secrets.randbits(30)])
+    (token,) = all_reduce_max([secrets.randbits(30)])
     marker = folder / f".shared-{token}"
     if is_leader():
         folder.mkdir(parents=True, exist_ok=True)
@@ -175,7 +175,7 @@ def require_shared(folder: Path) -> None:
     barrier()
     with contextlib.suppress(OSError):  # an NFS client may remember that the folder was missing
         folder.mkdir(parents=True, exist_ok=True)
-    (blind,) = largest([0 if marker.exists() else jax.process_index()])
+    (blind,) = all_reduce_max([0 if marker.exists() else jax.process_index()])
     if is_leader():
         marker.unlink()
     if blind:

@@ -8,10 +8,10 @@ from typing import Any
 
 from ddpkit.data.byte_pairs import UNKNOWN, BytePairTokenizer
 from ddpkit.errors import UsageError, import_extra
-from ddpkit.models._hub import CHAT_TEMPLATES
-from ddpkit.models._published_configs import published
+from ddpkit.models.hub import CHAT_TEMPLATES
 from ddpkit.models.pretrained import as_published
-from ddpkit.training._checkpoint_files import local_path
+from ddpkit.models.published_configs import published
+from ddpkit.training.checkpoint_files import local_path
 from ddpkit.training.model import TextModel
 from ddpkit.training.run_folder import load_model
 

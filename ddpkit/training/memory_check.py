@@ -6,7 +6,7 @@ import numpy as np
 from ddpkit.costs.footprint import model_memory
 from ddpkit.costs.memory import arrangement, total_bytes
 from ddpkit.errors import UsageError
-from ddpkit.models.description import Description
+from ddpkit.models.description import ModelConfig
 from ddpkit.strategies import Strategy
 from ddpkit.utils.limits import host_bytes
 
@@ -16,7 +16,7 @@ REMEDY = (
 )
 
 
-def require_room(model: Description, strategy: Strategy, batch_size: int) -> None:
+def require_room(model: ModelConfig, strategy: Strategy, batch_size: int) -> None:
     shapes = model.shapes()
     layout = arrangement(strategy, shapes, {"inputs": np.broadcast_to(np.int8(0), batch_size)})
     step, device = model_memory(model, layout), strategy.mesh.local_devices[0]

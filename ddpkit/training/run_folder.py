@@ -17,7 +17,7 @@ from ddpkit.errors import UsageError
 from ddpkit.models.dropout import THREEFRY
 from ddpkit.models.gpt import GPTConfig
 from ddpkit.models.llama import LlamaConfig
-from ddpkit.processes import is_leader, largest
+from ddpkit.processes import all_reduce_max, is_leader
 from ddpkit.sharding import PyTree
 from ddpkit.training import checkpoints
 from ddpkit.training.checkpoint_files import FORMAT_VERSION, require_known_format
@@ -203,7 +203,7 @@ def fresh_folder(parent: Path = Path("runs")) -> Path:
             with contextlib.suppress(FileExistsError):  # another command was quicker
                 (parent / f"{number:03}").mkdir()
                 break
-    return parent / f"{largest([number])[0]:03}"
+    return parent / f"{all_reduce_max([number])[0]:03}"
 
 
 def load_model(path: str | Path) -> TextModel:

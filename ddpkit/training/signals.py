@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from ddpkit.cluster.stopping import handled_by
-from ddpkit.processes import largest
+from ddpkit.processes import all_reduce_max
 
 GRACE_SECONDS = 3.0  # a signal interrupts a loader, evaluation or callback that takes longer
 
@@ -51,7 +51,7 @@ class StopRequest:
 
     def agreed(self) -> bool:
         """Whether any process has got a signal. This is a collective: all processes call it."""
-        (self.signal_number,) = largest([self.received])
+        (self.signal_number,) = all_reduce_max([self.received])
         return bool(self.signal_number)
 
     def raise_if_agreed(self, step: int, saved: bool) -> None:

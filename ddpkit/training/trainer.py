@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from ddpkit.errors import UsageError
-from ddpkit.processes import largest
+from ddpkit.processes import all_reduce_max
 from ddpkit.strategies import State, Strategy
 from ddpkit.training import checkpoints, divergence
 from ddpkit.training.checkpoint_files import Writer
@@ -113,7 +113,7 @@ class Trainer:
         clean = len(list(itertools.takewhile(lambda x: x.non_finite <= self._masked, ready)))
         # Agree about once a second, so that a signal is answered soon.
         steps_a_second = int((self.step - self._agreed_step) / (now - self._agreed_at + 1e-3))
-        stops, suspect, overdue, negated_steps = largest(
+        stops, suspect, overdue, negated_steps = all_reduce_max(
             [
                 bool(self.stop.received or self._error or not ready),
                 clean == 0,
@@ -272,9 +272,9 @@ def _first_non_finite(record: Record) -> str | None:
 def _describe_any_failure(error: BaseException | None) -> str:
     """One process's error as text, in every process. It is empty if no process has an error."""
     rank = jax.process_index()
-    (failed,) = largest([rank if error else -1])
+    (failed,) = all_reduce_max([rank if error else -1])
     text = f"process {rank} raised {type(error).__name__}: {error}" if rank == failed else ""
-    received = bytes(largest(list(text.encode(errors="replace")[:500].ljust(500, b"\0"))))
+    received = bytes(all_reduce_max(list(text.encode(errors="replace")[:500].ljust(500, b"\0"))))
     return received.rstrip(b"\0").decode(errors="replace")
 
 

@@ -12,7 +12,7 @@ BLOCK = 2**20  # numbers, or one row if that has more
 
 @dataclass(frozen=True)
 class Streamed:
-    """`blocks()` gives the rows in order. `np.asarray` reads all of it; `place` keeps only shards."""
+    """`blocks()` gives the rows in order. `np.asarray` joins them; `place` keeps shards."""
 
     shape: tuple[int, ...]
     blocks: Callable[[], Iterator[np.ndarray]]

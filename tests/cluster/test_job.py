@@ -11,7 +11,7 @@ from ddpkit.cluster import Job, find_job, launch, launcher
 from ddpkit.cluster.job import listening_host, split_address
 from ddpkit.cluster.joining import local_gpu_ids
 from ddpkit.cluster.launcher import free_address
-from ddpkit.cluster.roll_call import MissingWorker, roll_call
+from ddpkit.cluster.rendezvous import MissingWorker, rendezvous
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "4097", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}
 SRUN = BATCH_SCRIPT | {
@@ -144,7 +144,7 @@ def test_everyone_at_the_roll_call_hears_what_is_wrong(callers, error, message):
     address, timeout = free_address(), 2 if error is MissingWorker else 60
     with ThreadPoolExecutor(len(callers)) as pool:
         calls = [
-            pool.submit(roll_call, Job(*caller, address, timeout=timeout)) for caller in callers
+            pool.submit(rendezvous, Job(*caller, address, timeout=timeout)) for caller in callers
         ]
     for call in calls:
         with pytest.raises(error, match=message):
@@ -154,13 +154,13 @@ def test_everyone_at_the_roll_call_hears_what_is_wrong(callers, error, message):
 def test_the_roll_call_ignores_another_program_that_connects():
     address = free_address()
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(roll_call, Job(2, 0, address))
+        call = pool.submit(rendezvous, Job(2, 0, address))
         while not call.done():
             with contextlib.suppress(ConnectionRefusedError):
                 with socket.create_connection(split_address(address)) as browser:
                     browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
                 break
-        [leader], own_address = roll_call(Job(2, 1, address))
+        [leader], own_address = rendezvous(Job(2, 1, address))
     [worker], leader_address = call.result()
     leader.close()
     worker.close()
@@ -174,4 +174,4 @@ def test_a_port_in_use_is_a_mistake():
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(UsageError, match="free port"),
     ):
-        roll_call(Job(2, 0, f"127.0.0.1:{taken.getsockname()[1]}"))
+        rendezvous(Job(2, 0, f"127.0.0.1:{taken.getsockname()[1]}"))

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ddpkit
-from ddpkit.costs.footprint import Arrangement, model_activations, model_memory, param_sizes
+from ddpkit.costs.footprint import ParallelConfig, model_activations, model_memory, param_sizes
 from ddpkit.costs.memory import arrangement, compiled_memory, held_bytes, saved_arrays, total_bytes
 from ddpkit.costs.step import bytes_sent
 from ddpkit.devices import find_devices
@@ -176,14 +176,14 @@ def test_the_activation_formula_counts_what_a_block_keeps(dtype):
         return total_bytes(saved_arrays(gpt_loss(config), params, tokens(3, config.context)))
 
     short = GPTConfig(vocab_size=11, layers=2, heads=4, width=64, context=48)
-    tall, how = replace(short, layers=3), Arrangement(batch_size=3, precision=dtype)
+    tall, how = replace(short, layers=3), ParallelConfig(batch_size=3, precision=dtype)
     a_block = model_activations(tall, how) - model_activations(short, how)
     assert a_block == pytest.approx(saved(tall) - saved(short), rel=0.02)
 
 
 @given(st.lists(st.integers(1, 40), max_size=3).map(tuple), st.integers(1, 50))
 def test_the_formula_takes_the_smallest_shard_that_one_axis_allows(shape, n):
-    (size,) = param_sizes({"w": shape}, mlp_loss, Arrangement("zero3", data=n))
+    (size,) = param_sizes({"w": shape}, mlp_loss, ParallelConfig("zero3", data=n))
     count = math.prod(shape)
     shards = [count // length * math.ceil(length / n) for length in shape if length >= n]
     assert (size.gathered, size.shard) == (count, min(shards, default=count))

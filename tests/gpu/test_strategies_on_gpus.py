@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import ddpkit
-from ddpkit.costs.footprint import Arrangement, model_memory
+from ddpkit.costs.footprint import ParallelConfig, model_memory
 from ddpkit.costs.memory import COUNTER_BYTES, PEAK_MARGIN
 from ddpkit.costs.step import bytes_sent
 from ddpkit.models.gpt import GPTConfig
@@ -46,7 +46,7 @@ def tokens(examples, model):
 def rehearsed(name):
     gpu, mesh, options = CASES[name]
     schedule = name if "stage" in mesh else None
-    how = Arrangement(name, **mesh, batch_size=BATCH, schedule=schedule, **options)
+    how = ParallelConfig(name, **mesh, batch_size=BATCH, schedule=schedule, **options)
     options = options | ({"mesh": mesh} if name == "hybrid" else {})
     step = MODEL.loss(), optax.adam(1e-3), name, MODEL.shapes(), tokens(BATCH, MODEL)
     return ddpkit.rehearse(*step, gpu, how.devices, donate=True, **options), how

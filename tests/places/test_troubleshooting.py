@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec as P
 import ddpkit
 from ddpkit import training
 from ddpkit.cluster.job import Job
-from ddpkit.cluster.roll_call import roll_call
+from ddpkit.cluster.rendezvous import rendezvous
 from ddpkit.collectives import ring_all_reduce
 from ddpkit.data.sources import load_text
 from ddpkit.devices import training_devices
@@ -114,7 +114,7 @@ def meet(free):
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         if free:
             taken.close()
-        roll_call(Job(2, 0, address, timeout=0.2))
+        rendezvous(Job(2, 0, address, timeout=0.2))
 
 
 def download(failure):

@@ -104,7 +104,7 @@ def test_any_layout_opens_any_others_checkpoint(strategies, tmp_path):
 def test_saving_and_restoring_gather_nothing(strategies, tmp_path, monkeypatch):
     strategy = strategies["short stages"]
     state = strategy.place(CONFIG.streamed(0))
-    monkeypatch.setattr(strategy, "for_host", None)
+    monkeypatch.setattr(strategy, "gather_state", None)
     monkeypatch.setattr(strategy, "_place", None)
     ddpkit.save(tmp_path, strategy, state)
     assert_same(ddpkit.restore(tmp_path, strategy, lambda: init_params(CONFIG)), state)

@@ -46,7 +46,7 @@ def test_ctrl_c_again_stops_at_once_but_its_echo_does_not(monkeypatch):
 
 def test_a_process_stops_when_another_gets_the_signal(monkeypatch):
     answers = iter([[0], [signal.SIGTERM]])
-    monkeypatch.setattr(signals, "largest", lambda _: next(answers))
+    monkeypatch.setattr(signals, "all_reduce_max", lambda _: next(answers))
     with StopRequest() as stop:
         assert [stop.agreed(), stop.agreed()] == [False, True]
     assert (stop.received, stop.signal_number) == (0, signal.SIGTERM)

@@ -57,7 +57,7 @@ def suspicions(traced: ClosedJaxpr, local: ClosedJaxpr, size: int, means: int) -
     yield from ["size"] * ("sum" in outputs) + ["coupling"] * ("mean" in outputs[means:])
 
 
-def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Any) -> Iterator[Any]:
     """Every operation, including those inside loops, branches and calls."""
     for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         yield equation
@@ -70,7 +70,7 @@ def literals(variables: Sequence[Any]) -> list[Any]:
     return [x.val for x in variables if isinstance(x, Literal)]
 
 
-def _keeps_examples_apart(equation: JaxprEqn) -> bool:
+def _keeps_examples_apart(equation: Any) -> bool:
     name, options = equation.primitive.name, equation.params
     inputs = [_example_axes(x.aval) for x in equation.invars]
     outputs = [_example_axes(x.aval) for x in equation.outvars]

@@ -47,7 +47,7 @@ class Peer:
         self.connection.close()
 
 
-def roll_call(job: Job) -> tuple[list[Peer], str]:
+def rendezvous(job: Job) -> tuple[list[Peer], str]:
     """Wait for all ranks. Returns this worker's peers, and the address at which they reach it."""
     deadline = time.monotonic() + job.timeout
     return _connect(job, deadline) if job.process_id else _accept_all(job, deadline)
