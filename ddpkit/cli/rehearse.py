@@ -49,7 +49,7 @@ def rehearse(
 
     from ddpkit.costs.absent_gpus import absent_gpus
     from ddpkit.costs.rehearsal import rehearse_strategy
-    from ddpkit.training.model import describe, frozen_in
+    from ddpkit.training.model import cast_frozen, describe
     from ddpkit.training.runs import make_strategy
 
     jax.config.update("jax_platforms", "cpu")  # Leave any real GPU and its memory alone.
@@ -63,6 +63,6 @@ def rehearse(
     if sys.stderr.isatty():
         print("Compiling...", file=sys.stderr)
     result = rehearse_strategy(
-        strategy, spec, frozen_in(strategy.half_dtype, model, model.shapes()), batch
+        strategy, spec, cast_frozen(strategy.half_dtype, model, model.shapes()), batch
     )
     print(json.dumps(result.as_json(), indent=2) if as_json else result)

@@ -16,7 +16,7 @@ REMEDY = (
 )
 
 
-def require_room(model: ModelConfig, strategy: Strategy, batch_size: int) -> None:
+def check_memory(model: ModelConfig, strategy: Strategy, batch_size: int) -> None:
     shapes = model.shapes()
     layout = arrangement(strategy, shapes, {"inputs": np.broadcast_to(np.int8(0), batch_size)})
     step, device = model_memory(model, layout), strategy.mesh.local_devices[0]

@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
-from ddpkit._streamed import Streamed
 from ddpkit.data.byte_pairs import BytePairTokenizer, PublishedSettings
 from ddpkit.data.documents import Source
 from ddpkit.data.token_files import characters_of
 from ddpkit.data.tokenizers import CharTokenizer, Tokenizer, load_tokenizer, with_start
 from ddpkit.errors import UsageError
-from ddpkit.models import _hub, pretrained
+from ddpkit.models import hub, pretrained
 from ddpkit.models.gpt import preset
 from ddpkit.models.sampling import generate
 from ddpkit.sharding import PyTree, leaf_name
 from ddpkit.training.config import FINE_TUNING_CONTEXT, TrainConfig
+from ddpkit.utils.streamed import Streamed
 
 SHAPE = ("layers", "heads", "width", "context")
 
@@ -127,7 +127,7 @@ def describe(config: TrainConfig, vocab_size: int | None = None) -> Any:
     return replace(shorter, max_context=own.context, **trained_as)
 
 
-def frozen_in(half: Any, model: Any, params: PyTree) -> PyTree:
+def cast_frozen(half: Any, model: Any, params: PyTree) -> PyTree:
     """The parameters, or their shapes, with the frozen ones in the 16-bit type `half`, if any."""
 
     def cast(path: Any, x: Any) -> Any:
@@ -151,14 +151,14 @@ def _new_tokenizer(config: TrainConfig) -> Tokenizer:
     if (name := config.tokenizer) is None:
         sources = filter(None, find_sources(config))
         return CharTokenizer("".join(map(characters_of, sources)))
-    path = _hub.file_or_fetch(name, "tokenizer.json")
-    settings = _tokenizer_settings(name if _hub.is_hub_name(name) else str(path.parent))
+    path = hub.file_or_fetch(name, "tokenizer.json")
+    settings = _tokenizer_settings(name if hub.is_hub_name(name) else str(path.parent))
     return load_tokenizer(BytePairTokenizer.kind, path, settings)
 
 
 def _model_tokenizer(name: str, vocab_size: int) -> Tokenizer:
     """The tokenizer of a published model, with that model's stop tokens."""
-    path, config = _hub.fetch(name, "tokenizer.json"), _read_json(name, "config.json") or {}
+    path, config = hub.fetch(name, "tokenizer.json"), _read_json(name, "config.json") or {}
     settings = replace(
         _tokenizer_settings(name),
         token_ids={
@@ -181,9 +181,9 @@ def _tokenizer_settings(name: str) -> PublishedSettings:
     if "added_tokens_decoder" not in config:  # an older layout names its special tokens apart
         special = _read_json(name, "special_tokens_map.json") or {}
         config |= {key: _as_in_tokenizer_config(token) for key, token in special.items()}
-    default = _hub.fetch_if_there(name, "chat_template.jinja")
+    default = hub.fetch_if_there(name, "chat_template.jinja")
     templates = {"default": default.read_text(encoding="utf-8")} if default else {}
-    return PublishedSettings(config, templates | _hub.extra_chat_templates(name))
+    return PublishedSettings(config, templates | hub.extra_chat_templates(name))
 
 
 def _as_in_tokenizer_config(token: Any) -> Any:
@@ -193,5 +193,5 @@ def _as_in_tokenizer_config(token: Any) -> Any:
 
 
 def _read_json(name: str, file: str) -> dict[str, Any] | None:
-    path = _hub.fetch_if_there(name, file)
-    return _hub.read_json(path) if path else None
+    path = hub.fetch_if_there(name, file)
+    return hub.read_json(path) if path else None

@@ -84,7 +84,7 @@ def require_batches(batches: Any) -> Iterable[Batch]:
 def _non_finite(batch: Batch) -> frozenset[str]:
     arrays = named_leaves(as_arrays(batch))
     names = [name for name, x in arrays.items() if is_inexact(x) and not np.isfinite(x).all()]
-    # `checked` wraps a batch that is no dict, and the caller does not know the wrapper's key.
+    # `as_arrays` wraps a batch that is not a dict, and the caller does not know the wrapper's key.
     return frozenset(name.removeprefix("_wrapped").lstrip("/") or "its array" for name in names)
 
 

@@ -15,28 +15,28 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from ddpkit.cluster.health import require_contact
-from ddpkit.cluster.processes import barrier, is_leader, require_same
+from ddpkit.cluster.health import require_working_collectives
 from ddpkit.costs.gpus import identify
 from ddpkit.costs.memory import total_bytes
 from ddpkit.data.corpus import Corpus
 from ddpkit.devices import describe, training_devices
 from ddpkit.errors import UsageError
-from ddpkit.models._description import Description, step_flops
-from ddpkit.models.layered import LayeredModel
+from ddpkit.layers.layered import LayeredModel
+from ddpkit.models.description import ModelConfig, step_flops
+from ddpkit.processes import barrier, is_leader, require_same
 from ddpkit.sharding import Batch, named_leaves
 from ddpkit.strategies import State, Strategy, find_strategy, parallelize
-from ddpkit.strategies._core.precision import half_dtype
+from ddpkit.strategies.engine.precision import half_dtype
 from ddpkit.training import checkpoints
-from ddpkit.training._progress import say
-from ddpkit.training._room import REMEDY, is_out_of_memory, require_room
 from ddpkit.training.config import FIXED, TrainConfig, flag
 from ddpkit.training.divergence import Diverged, diverged
 from ddpkit.training.evaluation import mean_metrics
 from ddpkit.training.logs import Record
 from ddpkit.training.loop import fit
+from ddpkit.training.memory_check import REMEDY, check_memory, is_out_of_memory
 from ddpkit.training.model import TextModel
 from ddpkit.training.optimizers import make_optimizer, make_schedule
+from ddpkit.training.progress import say
 from ddpkit.training.run_folder import RunFolder, StoredRun
 from ddpkit.training.signals import Interrupted, StopRequest
 from ddpkit.training.starting import first_params, new_run, resumed_run, stored_shapes
@@ -102,7 +102,7 @@ def pick_devices(config: TrainConfig) -> list[Any]:
 
 
 def make_strategy(
-    config: TrainConfig, model: Description, devices: list[Any] | None = None
+    config: TrainConfig, model: ModelConfig, devices: list[Any] | None = None
 ) -> Strategy:
     """The model's loss and the optimizer, under the strategy that `config` asks for."""
     options, by_hand = config.options, config.all_reduce not in (None, "psum")
@@ -177,7 +177,7 @@ def _run(
     config: TrainConfig, resuming: bool, quiet: bool, on_step: OnStep, gather_bytes: float
 ) -> TrainResult:
     """Resolve the settings into a model, its data and a strategy, and pass them to `fit`."""
-    require_contact(devices := pick_devices(config))
+    require_working_collectives(devices := pick_devices(config))
     folder = None if config.out is None else RunFolder(config.out)
     found = earlier, saved = _inspect(folder, resuming)
     if stored := folder if saved else None:
@@ -189,12 +189,14 @@ def _run(
     require_same({**settings, "their text": corpus.sha256, "the checkpoints they see": saved})
 
     strategy = make_strategy(config, run.model, devices)
-    require_room(run.model, strategy, config.batch_size)
+    check_memory(run.model, strategy, config.batch_size)
     say(_introduction(run, corpus, strategy), quiet)
     if resuming and not saved:
         say(f"There is no checkpoint in {config.out}: starting afresh from step 0.", quiet)
     params = (
-        stored_shapes(run, strategy.half, stored) if stored else first_params(run, strategy.half)
+        stored_shapes(run, strategy.half_dtype, stored)
+        if stored
+        else first_params(run, strategy.half_dtype)
     )
     every, gather = max(config.steps // 10, 50), total_bytes(run.model.shapes()) <= gather_bytes
     data = _Data(corpus, strategy, config.batch_size, config.seed, config.dropout > 0, every)
@@ -322,7 +324,7 @@ def _summary(
     }
 
 
-def _count_params(model: Description, only: Callable[[str], bool] | None = None) -> int:
+def _count_params(model: ModelConfig, only: Callable[[str], bool] | None = None) -> int:
     return sum(x.size for name, x in named_leaves(model.shapes()).items() if not only or only(name))
 
 

@@ -9,18 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ddpkit._streamed import Streamed
-from ddpkit.cluster.processes import differing
 from ddpkit.data.corpus import Corpus
 from ddpkit.data.documents import VALIDATION, Source
 from ddpkit.errors import UsageError
-from ddpkit.models import _hub, lora, pretrained
+from ddpkit.models import hub, lora, pretrained
+from ddpkit.processes import differing
 from ddpkit.sharding import PyTree
 from ddpkit.training import checkpoints
-from ddpkit.training._progress import say
 from ddpkit.training.config import TrainConfig
-from ddpkit.training.model import find_sources, frozen_in, new_model
+from ddpkit.training.model import cast_frozen, find_sources, new_model
+from ddpkit.training.progress import say
 from ddpkit.training.run_folder import RunFolder, StoredRun
+from ddpkit.utils.streamed import Streamed
 
 _SLOW_TO_READ = 10**7  # bytes of text
 
@@ -102,7 +102,7 @@ def first_params(run: StoredRun, half: Any) -> PyTree:
             f"the processes find different models under --init-from {run.config.init_from}: copy "
             "the same folder to every machine, or name one commit on the hub as NAME@REVISION"
         )
-    return frozen_in(half, run.model, params)
+    return cast_frozen(half, run.model, params)
 
 
 def _checksum(params: PyTree) -> int:
@@ -121,15 +121,15 @@ def stored_shapes(run: StoredRun, half: Any, folder: RunFolder) -> PyTree:
     saved_in_half = (
         checkpoints.find_newest(folder.checkpoints).leaves["params/tokens"].dtype == half
     )
-    return frozen_in(half if saved_in_half else None, model, model.shapes())
+    return cast_frozen(half if saved_in_half else None, model, model.shapes())
 
 
 def _pinned(config: TrainConfig, commit: str | None) -> tuple[TrainConfig, str | None]:
     """`config` with its name on the hub fixed to one commit, by default the current one."""
     setting = "tokenizer" if config.init_from is None else "init_from"
     name = getattr(config, setting)
-    if name is None or not _hub.is_hub_name(name):
+    if name is None or not hub.is_hub_name(name):
         return config, None
-    commit = commit or _hub.pin(name).partition("@")[2]
+    commit = commit or hub.pin(name).partition("@")[2]
     change: Any = {setting: f"{name.partition('@')[0]}@{commit}"}
     return replace(config, **change), commit
