@@ -362,6 +362,24 @@ def test_a_pipeline_names_the_true_cause_and_passes_what_is_right(any_size, devi
         first_step(mlp(CUTS, enter=False, head=indexed), "hybrid", devices, **options)
 
 
+def test_tensor_parallelism_alone_takes_a_loss_that_needs_several_examples(devices):
+    def standardized(ends, h, b, _):
+        return (h / h.std(0) - b["x"]) ** 2
+
+    assert_exact(mlp(CUTS, head=standardized), "tensor", devices[:2], STACK)
+    with pytest.raises(UsageError, match=r"split\.enter is missing"):
+        first_step(mlp(CUTS, enter=False, head=standardized), "tensor", devices[:2], STACK)
+
+
+def test_a_weighted_loss_that_names_the_global_batch_size_is_exact(devices):
+    def loss_fn(p, b):
+        return contrastive(p, b).reshape(16)
+
+    _, metrics = first_step(loss_fn, "ddp", devices, batch={**BATCH, "weight": np.arange(16)})
+    want = np.average(contrastive(PARAMS, BATCH), weights=np.arange(16))
+    np.testing.assert_allclose(metrics["loss"], want, rtol=1e-5)
+
+
 def test_a_misspelled_name_in_split_axes_is_named_and_its_wrong_step_refused(devices):
     strategy = ddpkit.parallelize(mlp({"block/up": 2}), SGD, "tensor", devices[:2])
     with pytest.warns(

@@ -30,7 +30,7 @@ from ddpkit.strategies.probe.comparison import Trial, differences
 from ddpkit.strategies.probe.independence import PRIME, equations, suspicions
 from ddpkit.strategies.technique import Technique
 
-_LARGE = 2**26  # elements of weights and activations, above which a smaller copy is compared
+_LARGE = 2**26  # Above this many weights and activations, a smaller copy is compared.
 
 _CAUSES = {
     "random": "it draws random numbers for the whole batch from one key, as stock dropout does: "
@@ -54,7 +54,7 @@ _CAUSES = {
 
 
 class Probe:
-    """`state` and `batch` may be shapes, and `batch` has no padding."""
+    """One loss on inputs of one shape. `batch` is the global batch, without its padding."""
 
     def __init__(self, placement: Placement, loss_fn: Any, state: State, batch: Batch) -> None:
         params = jax.tree.map(
@@ -66,7 +66,8 @@ class Probe:
         self.state = replace(state, params=params, opt_state=None, loss_scale=None, step=None)
         self.size, self.parts = batch_size(batch), placement.batch_shards * placement.microbatches
         self.is_padded = self.size % self.parts > 0
-        self.local_size = max(-(-self.size // self.parts), 2)  # JAX treats a length of 1 specially
+        # JAX treats an axis of length 1 specially, so a shard is traced with two examples or more.
+        self.local_size = max(-(-self.size // self.parts), min(self.parts, 2))
 
     def trace(self, size: int, devices: int = 1) -> tuple[Any, Any]:
         """The jaxpr of the loss on `size` examples, and the shapes of its metrics and state."""
@@ -92,7 +93,7 @@ class Probe:
         try:
             traced, (metrics, model_state) = self.trace(PRIME)
             found = set(suspicions(traced, self.local_trace, self.local_size, len(metrics)))
-        except Exception:  # it works for some batch sizes only; the step reports a real mistake
+        except Exception:  # It works for some batch sizes only. The step reports a real mistake.
             return {"coupling"}
         shapes = [(PRIME,)] if self.is_padded or "weight" in self.batch else [(PRIME,), ()]
         can_average = all(x.shape[:1] in shapes for x in jax.tree.leaves(metrics))
@@ -104,19 +105,20 @@ class Probe:
         """Whether the loss may couple examples, and can be given all of them at once."""
         try:
             return bool(self.suspicions and self.trace(self.size))
-        except (TypeError, ValueError):  # it names the size of a device's shard
+        except (TypeError, ValueError):  # It hard-codes the size of a device's shard.
             return False
 
     def reads_weight(self) -> bool:
         """Whether the loss uses `batch["weight"]` as more than a mask to compare with."""
-        jaxpr = self.local_trace.jaxpr
+        jaxpr = (self.trace(self.size)[0] if self.needs_whole_batch else self.local_trace).jaxpr
         weight = jaxpr.invars[list(named_leaves(self.batch)).index("weight")]
         uses = {each.primitive.name for each in jaxpr.eqns if weight in each.invars}
         return bool(uses - {"eq", "ne", "lt", "le", "gt", "ge"})
 
     def mismatch(self, train: bool) -> str | None:
         """What differs from one device on synthetic inputs, with its cause and remedy, or None."""
-        with jax.core.eval_context(), jax.default_matmul_precision("highest"):  # also under jit
+        # The comparison needs values, also when the user calls the step under their own `jit`.
+        with jax.core.eval_context(), jax.default_matmul_precision("highest"):
             # Microbatches stand in for the pipeline, and compression is left out.
             techniques = [each for each in self.placement.techniques if each.axis != STAGE_AXIS]
             if self.placement.options.compress:
@@ -141,18 +143,14 @@ class Probe:
 
     def _copy(self, techniques: Sequence[Technique]) -> Trial:
         """The step under these techniques. If it is large, with fewer layers, rows and tokens."""
-        placement, model, params, batch = (
-            self.placement,
-            self.loss_fn,
-            self.state.params,
-            self.batch,
-        )
+        placement, model = self.placement, self.loss_fn
+        params, batch = self.state.params, self.batch
         accumulate = placement.microbatches // math.prod(each.microbatches for each in techniques)
-        outputs = [x.aval for each in equations(self.local_trace) for x in each.outvars]
-        is_large = sum(x.size for x in outputs + jax.tree.leaves(params)) > _LARGE
-        if not self.suspicions and not placement.options.has_state:  # one example a device will do
+        activations = sum(x.aval.size for each in equations(self.local_trace) for x in each.outvars)
+        is_large = self.parts * activations + sum(x.size for x in jax.tree.leaves(params)) > _LARGE
+        if self.parts > 1 and not self.suspicions:  # One independent example a device is enough.
             batch, accumulate = _resized(batch, self.parts // accumulate), 1
-        elif is_large and accumulate > 1:  # two halves of a microbatch need the memory of one
+        elif is_large and accumulate > 1:  # Two halves of a microbatch need the memory of one.
             rows = max(self.size // self.parts // 2, 1) * 2 * self.parts // accumulate
             batch, accumulate = _resized(batch, rows - self.is_padded), 2
         if is_large and CONTEXT_AXIS in placement.mesh.shape and "inputs" in batch:
