@@ -44,12 +44,12 @@ class Split:
 
 
 UNSHARDED = Split()
-RECEIVED = "received"  # The `checkpoint_name` of an activation that came out of a collective.
+COMMUNICATED = "communicated"  # The `checkpoint_name` of a collective's output.
 
 
 @dataclass(frozen=True, eq=False)
 class LayeredModel:
-    """A `loss_fn` that shows its layers, so that they can be sharded and pipelined.
+    """A `loss_fn` given as three functions, so that its layers can be sharded and pipelined.
 
     Its parameters are a dict. The leaves under "blocks" are stacked, with one row for each layer.
     All other entries, called `ends` below, go to both `embed` and `head`, which may therefore tie
@@ -117,10 +117,10 @@ class LayeredModel:
         """
 
         def regathering(weights: PyTree, *args: Any) -> PyTree:
-            # We save only what is costly to recompute. The all-gather is among what runs twice.
+            # We save the outputs of matrix products, and redo the rest, including the all-gather.
             policies = jax.checkpoint_policies
             costly = policies.save_from_both_policies(
-                policies.dots_saveable, policies.save_only_these_names(RECEIVED)
+                policies.dots_saveable, policies.save_only_these_names(COMMUNICATED)
             )
             return jax.checkpoint(lambda weights: block(weights, *args), policy=costly)(weights)
 

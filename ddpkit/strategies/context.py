@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ddpkit.errors import UsageError
 from ddpkit.layers.attention import repeat_kv
-from ddpkit.layers.layered import NO_DROPOUT, RECEIVED, Split, non_block_params, positions
+from ddpkit.layers.layered import COMMUNICATED, NO_DROPOUT, Split, non_block_params, positions
 from ddpkit.sharding import CONTEXT_AXIS, Batch, PyTree
 from ddpkit.strategies.engine.loss import Result, Work
 from ddpkit.strategies.technique import Passes, Technique
@@ -176,7 +176,7 @@ def _forward(q: Array, kv: Any, masks: _Masks) -> tuple[Array, Any]:
     nothing = jnp.zeros(q.shape), jnp.full((*q.shape[:-1], 1), -jnp.inf)
     own = _over_tiles(add, nothing, kv, lax.axis_index(CONTEXT_AXIS), _own_tiles())
     ((out, log_total), _), _ = lax.scan(step, (own, kv), _senders())
-    out, log_total = (checkpoint_name(x, RECEIVED) for x in (out.astype(q.dtype), log_total))
+    out, log_total = (checkpoint_name(x, COMMUNICATED) for x in (out.astype(q.dtype), log_total))
     return out, (q, kv, masks, out, log_total)
 
 

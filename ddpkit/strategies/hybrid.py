@@ -49,8 +49,8 @@ def build_hybrid(
         microbatches = options.microbatches or stages
         techniques.append(pipeline_parallel(schedule, microbatches, chosen_all_reduce(options)))
     if tensor > 1:
-        # A hand-written all-reduce sends with `ppermute`, which involves every device of the mesh,
-        # but stages take different branches. So it sums activations only if no other axis uses it.
+        # Activations are summed inside a pipeline's branches, where a hand-written all-reduce would
+        # wait for stages in another branch. So `hybrid` uses it here only if this is its sole axis.
         uncompressed = chosen_all_reduce(replace(options, compress=None))
         by_hand = main_axis or not reduces_gradients
         techniques.append(tensor_parallel(uncompressed if by_hand else lax.psum))

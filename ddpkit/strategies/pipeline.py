@@ -39,7 +39,7 @@ def pipeline_parallel(
         sizes = jax.tree.leaves(work.layouts["blocks"])[0].cut_along(STAGE_AXIS).sizes
         table = timetable(schedule if work.train else "gpipe", len(sizes), microbatches, work.train)
         grads, metrics, _ = _run_timetable(work, sizes, table)
-        return Result(grads, lax.psum(metrics, STAGE_AXIS), None)  # Only the last stage had any.
+        return Result(grads, lax.psum(metrics, STAGE_AXIS), None)  # Only the last stage has any.
 
     def sum_non_block_grads(grads: PyTree, layouts: PyTree) -> PyTree:
         # The first and the last stage may both have used the embedding table.
@@ -47,14 +47,14 @@ def pipeline_parallel(
 
     return Technique(
         STAGE_AXIS,
-        cut=_shard_by_layer,
+        cut=shard_by_layer,
         passes=passes,
         microbatches=microbatches,
         reduce=sum_non_block_grads,
     )
 
 
-def _shard_by_layer(parameter: Parameter) -> Cut | None:
+def shard_by_layer(parameter: Parameter) -> Cut | None:
     if not parameter.stacked:
         return None
     layers = parameter.shape[0]
@@ -126,6 +126,7 @@ def _run_timetable(work: Work, sizes: Sequence[int], table: Timetable) -> Result
         """Send `x` to one neighbouring stage, and store what the other neighbour has sent."""
         pairs = [(s, s + direction) for s in range(len(sizes)) if 0 <= s + direction < len(sizes)]
         received = lax.ppermute(x, STAGE_AXIS, pairs)
+        # This is the sender's entry in the schedule. Past the first or last stage, it is IDLE.
         their_action, m = (jnp.pad(column, 1)[index + 1 - direction] for column in row)
 
         def store(slots: Any, new: Any) -> Any:

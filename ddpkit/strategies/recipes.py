@@ -12,6 +12,7 @@ from ddpkit.errors import UsageError, either
 from ddpkit.options import LossFn, Options
 from ddpkit.sharding import STAGE_AXIS, TENSOR_AXIS, make_mesh
 from ddpkit.strategies.auto import annotated
+from ddpkit.strategies.engine.loss import forward_and_backward
 from ddpkit.strategies.hybrid import build_hybrid, data_technique, mesh_of
 from ddpkit.strategies.technique import Technique
 
@@ -87,6 +88,9 @@ def custom_recipe(techniques: Any) -> Recipe:
             f"the strategy is {techniques!r:.80}: give a name such as ddp, or a list of "
             "techniques, each on an axis of its own"
         )
+
+    if sum(each.passes is not forward_and_backward for each in listed) > 1:
+        raise UsageError("two techniques replace `passes`: let all but one of them use `run`")
 
     def build(loss_fn: LossFn, devices: list[Device], options: Options) -> Built:
         only_axis = {axes[0]: len(devices)} if len(axes) == 1 else {}

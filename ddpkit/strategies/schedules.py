@@ -9,8 +9,8 @@ from ddpkit.errors import UsageError, either
 
 IDLE, FORWARD, BACKWARD = 0, 1, 2
 
-# A schedule is the number of forward passes that a stage runs before its first backward pass.
-# From then on it alternates, for as long as it has both kinds left.
+# For each schedule, the number of warm-up forward passes that a stage runs before its first
+# backward pass. After them, the stage alternates for as long as it has both kinds left.
 SCHEDULES: dict[str, Callable[[int, int, int], int]] = {
     "gpipe": lambda stage, stages, microbatches: microbatches,
     "1f1b": lambda stage, stages, microbatches: min(stages - stage, microbatches),

@@ -66,7 +66,7 @@ class Strategy:
         self.compiled_gradients = _Compiled(self, self._gradients, loss_fn)
         self.compiled_metrics = _Compiled(self, self._metrics, options.eval_fn or loss_fn)
         # The arrays are donated, so that a device never holds its shards twice.
-        self._initialize = jax.jit(self.initialized, static_argnums=1, donate_argnums=0)
+        self._initialize = jax.jit(self.init_state, static_argnums=1, donate_argnums=0)
 
     # The three functions that are compiled.
 
@@ -151,7 +151,7 @@ class Strategy:
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             return self._initialize(padded, fresh)
 
-    def initialized(self, state: State, fresh: bool) -> State:
+    def init_state(self, state: State, fresh: bool) -> State:
         """Under `jit`, so that no device holds all of it: the state in its stored form."""
         state = state.unpadded(self.mesh)
         if fresh:

@@ -44,15 +44,16 @@ class Technique:
     `check_vma=False`, so JAX inserts no collective of its own. `layouts` has the structure of the
     parameters, and says how each one is sharded.
 
-    - `batch_axis`: the axis of the batch to shard: 0 for the examples, or 1 for the sequence.
+    - `batch_axis`: the axis of the batch's arrays to shard. It is 0 for the examples.
     - `cut(parameter)`: how a parameter, its gradient and its optimizer state are sharded, as a
       `Cut`. None leaves them replicated.
     - `run(passes, work)`: wraps the forward and backward pass of one microbatch. It calls
-      `passes(work)`, and may change what goes in and what comes out.
+      `passes(work)`, and may change what goes in and what comes out. Uneven shards are padded, so
+      call the cut's `unpad` after an all-gather, and its `pad` before a reduce-scatter.
     - `passes(work)`: replaces the plain forward and backward pass, as a pipeline does. It splits
       `work.batch` into `microbatches`.
     - `reduce(grads, layouts)`: sums the gradients along this axis, once a step. It returns this
-      device's shard of the sum. The loss is already divided by the global batch's weight.
+      device's shard of the sum. The loss is already divided for the global batch.
     - `share(params, layouts)`: all-gathers the updated parameters. They then stay replicated
       along this axis, and `cut` applies only to the gradients and the optimizer state.
     - `by_compiler`: these functions run under plain `jit` instead, on unsharded shapes.

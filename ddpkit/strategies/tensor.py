@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ddpkit.collectives import AllReduce
 from ddpkit.errors import UsageError, divisors, either
-from ddpkit.layers.layered import RECEIVED, LayeredModel, Split
+from ddpkit.layers.layered import COMMUNICATED, LayeredModel, Split
 from ddpkit.sharding import TENSOR_AXIS
 from ddpkit.strategies.engine.layout import Cut
 from ddpkit.strategies.engine.loss import Result, Work
@@ -39,7 +39,7 @@ class DeviceSplit(Split):
 
     def leave(self, x: Array) -> Array:
         """Megatron's g: an all-reduce of the partial sums forward, and the identity backward."""
-        return checkpoint_name(_with_backward(self._sum, lambda grad: grad)(x), RECEIVED)
+        return checkpoint_name(_with_backward(self._sum, lambda grad: grad)(x), COMMUNICATED)
 
     def max(self, x: Array) -> Array:
         return lax.pmax(lax.stop_gradient(x), self.axis_name)
@@ -69,7 +69,7 @@ def _shard_as_the_model_asks(parameter: Parameter) -> Cut | None:
     name, shape, devices = parameter.name, parameter.shape, parameter.devices
     if devices == 1 or (axis := parameter.model.split_axes.get(name)) is None:
         return None
-    if not parameter.stacked <= axis < len(shape):
+    if axis not in range(1 if parameter.stacked else 0, len(shape)):
         raise UsageError(
             f"split_axes asks to shard axis {axis} of {name} {shape}: name an axis from 0 on, or "
             'from 1 on under "blocks", where axis 0 is the layer'

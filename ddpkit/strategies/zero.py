@@ -71,7 +71,7 @@ def local_shard(layout: Layout, full: Array) -> Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def reduce_scatter_in_backward(layout: Layout, shard: Array, full: Array) -> Array:
-    """Forward, this is `full`. Backward, it reduce-scatters the gradient to `shard`."""
+    """Returns `full`, but the backward pass sends the reduce-scattered gradient to `shard`."""
     return full
 
 
@@ -89,8 +89,9 @@ def zero_axis(
     Axis 0 of a `stacked` array counts layers. It is never sharded, so that one layer can be
     gathered at a time.
     """
-    axes = [axis for axis in range(stacked, len(shape)) if shape[axis] >= n and axis not in taken]
-    return min(axes, key=lambda axis: -shape[axis] % n / shape[axis], default=None)
+    free = [axis for axis in range(1 if stacked else 0, len(shape)) if axis not in taken]
+    padding = {axis: (-shape[axis] % n) / shape[axis] for axis in free if shape[axis] >= n}
+    return min(padding, key=padding.__getitem__, default=None)
 
 
 def shard_evenly(parameter: Parameter) -> Cut | None:

@@ -126,3 +126,49 @@ def test_the_gpt_takes_its_positions_from_the_batch():
     shifted = {**params, "positions": np.roll(params["positions"], -3, 0)}
     got = loss(params, {**batch, "positions": np.array([[3, 4, 5]])})
     np.testing.assert_allclose(got, loss(shifted, batch), rtol=1e-6)
+
+
+def first_step(techniques, devices, **options):
+    params, batch = {"a": draw(4), "b": draw(2, 2)}, {"x": draw(8, 4)}
+
+    def loss_fn(p, b):
+        return (b["x"] @ (p["a"] * p["b"].ravel())) ** 2
+
+    strategy = ddpkit.parallelize(loss_fn, SGD, techniques, devices, **options)
+    assert_one_step_is_one_devices(strategy, params, batch, lambda p: loss_fn(p, batch).mean())
+
+
+@pytest.mark.parametrize("axis", ["data", "stage"])
+def test_a_local_mean_that_is_never_reduced_is_refused_on_any_axis(axis, devices):
+    local_mean = Technique(axis, 0, reduce=lambda g, _: jax.tree.map(lambda x: 4 * x, g))
+    with pytest.raises(ddpkit.UsageError, match="all-reduce is missing"):
+        first_step([local_mean], devices[:4])
+
+
+def sharding_the_update_of(name, axis, factor=1):
+    def reduce(grads, _):
+        return {**lax.psum(grads, axis), name: lax.psum_scatter(grads[name], axis, tiled=True)}
+
+    def share(params, _):
+        return {**params, name: factor * lax.all_gather(params[name], axis, tiled=True)}
+
+    def cut(parameter):
+        return parameter.cut_evenly(0) if parameter.name == name else None
+
+    return Technique(axis, batch_axis=0, cut=cut, reduce=reduce, share=share)
+
+
+def test_two_techniques_may_each_gather_their_parameters(devices):
+    both = [sharding_the_update_of("a", "data"), sharding_the_update_of("b", "other")]
+    first_step(both, devices[:4], mesh={"data": 2, "other": 2})
+
+
+def test_a_wrong_gather_of_the_parameters_is_refused(devices):
+    with pytest.raises(ddpkit.UsageError, match=r"parameter a differs.*`share`"):
+        first_step([sharding_the_update_of("a", "data", factor=2)], devices[:2])
+
+
+def test_only_one_technique_may_replace_the_passes(devices):
+    both = [Technique(axis, passes=lambda work: None) for axis in "ab"]
+    with pytest.raises(ddpkit.UsageError, match="two techniques replace `passes`"):
+        first_step(both, devices[:4], mesh={"a": 2, "b": 2})

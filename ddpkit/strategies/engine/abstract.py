@@ -30,7 +30,7 @@ def _state(strategy: Strategy, params: PyTree, model_state: PyTree) -> State:
     # They become shapes first, or a 16-bit array would be copied to float32.
     params = jax.tree.map(lambda x: shards.abstract(x) if _is_float_array(x) else x, params)
     shapes = shards.abstract(strategy.prepare(State(params, None, model_state, np.int32(0))))
-    stored = jax.eval_shape(lambda state: strategy.initialized(state, fresh=True), shapes)
+    stored = jax.eval_shape(lambda state: strategy.init_state(state, fresh=True), shapes)
     params = jax.tree.map(sharded, stored.params, strategy.placement.param_specs(stored))
     return replace(stored.map(lambda layout, x: sharded(x, layout.spec)), params=params)
 

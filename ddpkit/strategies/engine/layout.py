@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def evenly(cls, axis: int, mesh_axis: str, length: int, count: int) -> "Cut":
-        """Equal shards. The last ones are short if `count` does not divide `length`."""
+        """Shards of `length / count` rows, rounded up. The last ones may have fewer rows."""
         size = -(-length // count)
         sizes = tuple(max(0, min(size, length - i * size)) for i in range(count))
         return cls(axis, mesh_axis, sizes)
@@ -143,7 +143,7 @@ class Layouts:
     """The layout of each parameter by name. Gradients and optimizer state use the same layouts."""
 
     by_name: tuple[tuple[str, Layout], ...] = ()
-    lookalikes: tuple[tuple[str, Layout], ...] = ()  # See `with_optimizer_state`.
+    opt_state_overrides: tuple[tuple[str, Layout], ...] = ()  # See `with_optimizer_state`.
 
     @property
     def any_sharded(self) -> bool:
@@ -159,7 +159,7 @@ class Layouts:
         Adam's "0/mu/blocks/up" takes the layout of "blocks/up", since it ends in that name and has
         that shape. A leaf that mirrors no parameter, such as a step count, is replicated.
         """
-        known = dict(self.lookalikes + self.by_name)
+        known = dict(self.opt_state_overrides + self.by_name)
 
         def visit(path: Any, leaf: Any) -> Any:
             for start in range(len(path) + 1):
@@ -171,13 +171,13 @@ class Layouts:
         return jax.tree.map_with_path(visit, tree)
 
     def with_optimizer_state(self, opt_state: PyTree) -> "Layouts":
-        """These layouts, told the true shapes of the optimizer state.
+        """These layouts, with a record of the optimizer state's unpadded shapes.
 
         One of its leaves may happen to have a parameter's padded shape, and must not be unpadded.
         """
         found = self.map(lambda layout, x: layout.shape != x.shape and Layout(x.shape), opt_state)
-        lookalikes = tuple((name, layout) for name, layout in named_leaves(found).items() if layout)
-        return replace(self, lookalikes=lookalikes)
+        overrides = tuple((name, layout) for name, layout in named_leaves(found).items() if layout)
+        return replace(self, opt_state_overrides=overrides)
 
     def like(self, params: PyTree) -> PyTree:
         """The layouts as a tree with the structure of `params`, which may be a device's shards."""

@@ -1,8 +1,9 @@
 """The mean loss over the global batch, computed one microbatch at a time.
 
-A microbatch *contributes* the weighted sum of its losses, divided by the weight of the global
-batch. Contributions add up to the mean however the batch was split, over devices or over time, and
-so do their gradients. That is why uneven batches, padding and gradient accumulation are exact.
+Each example has a loss weight, which is 1 by default and 0 for padding. A microbatch *contributes*
+the weighted sum of its losses, divided by the sum of the weights in the global batch. Contributions
+add up to the mean however the batch was split, over devices or over time, and so do their
+gradients. That is why uneven batches, padding and gradient accumulation are exact.
 """
 
 from collections.abc import Callable
@@ -38,7 +39,7 @@ class Work:
 
     - `loss_fn`, `model_state`, `options`: as given to `parallelize` and `place`.
     - `params`: this device's shards of the parameters. `layouts` says how each one is sharded.
-    - `batch`: this device's examples. `total` is the weight of the global batch.
+    - `batch`: this device's examples. `total` is the sum of the loss weights in the global batch.
     - `loss_factor`: the loss scale under float16, and otherwise 1.
     - `train`: False if only the metrics are wanted. The gradients are then None.
     - `alone`: whether `batch` is the global batch, so that nothing needs averaging.
@@ -60,7 +61,9 @@ class Work:
         cls, loss_fn: LossFn, options: Options, state: State, batch: Batch, total: Any
     ) -> "Work":
         if options.remat and isinstance(loss_fn, LayeredModel):
-            loss_fn = rematerialized(loss_fn)  # The techniques must see that it recomputes.
+            loss_fn = rematerialized(
+                loss_fn
+            )  # Set early, so that ZeRO-3 adds no second checkpoint.
         if state.roles.frozen or not is_plain_dict(batch):
             loss_fn = _with_original_arguments(loss_fn)
         params, layouts, scale = state.params, state.layouts.like(state.params), loss_scale(state)
@@ -135,7 +138,7 @@ def unsharded_result(
 
 
 def global_weight(batch: Batch, axes: tuple[str, ...] = (DATA_AXIS,)) -> Any:
-    """The weight of the global batch, of which each device along `axes` holds a shard."""
+    """The sum of the loss weights in the global batch, which is sharded along `axes`."""
     if "weight" not in batch:
         return batch_size(batch) * lax.psum(1, axes)
     total = lax.psum(batch["weight"].sum(), axes)
@@ -147,8 +150,11 @@ def contribution(name: str, values: Any, batch: Batch, total: Any, alone: bool =
     values, size, weight = jnp.asarray(values), batch_size(batch), batch.get("weight")
     values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
     is_per_example = values.shape[:1] == (size,)
-    if alone and not is_per_example and (name != "loss" or weight is None):
-        return values.mean() if name == "loss" else values  # It describes the global batch already.
+    if alone and not is_per_example:  # The value describes the global batch already.
+        if name != "loss":
+            return values
+        if weight is None:
+            return values.mean()
     if not is_per_example and (values.ndim or weight is not None):
         raise UsageError(
             f"loss_fn gave a {name} of shape {values.shape} for {size} examples: return one value "

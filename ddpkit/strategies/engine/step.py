@@ -1,5 +1,6 @@
 """The gradient of a global batch, on any mesh. Strategies differ only in their techniques."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,7 +35,8 @@ def device_step(
     """
     techniques, batch_axes = placement.techniques, placement.batch_axes
     work = Work.of(loss_fn, placement.options, state, batch, global_weight(batch, batch_axes))
-    work = replace(work, train=train, alone=placement.microbatches * lax.psum(1, batch_axes) == 1)
+    devices = math.prod(lax.axis_size(axis) for axis in batch_axes)
+    work = replace(work, train=train, alone=devices * placement.microbatches == 1)
 
     # A pipeline brings its own passes. Each technique wraps them, with the first one outermost.
     own_passes = (each.passes for each in techniques if each.passes is not forward_and_backward)
@@ -53,7 +55,7 @@ def mesh_step(
     placement: Placement, loss_fn: LossFn, train: bool, state: State, batch: Batch
 ) -> Result:
     """`device_step` on every device. Each gradient comes back sharded as its layout says."""
-    if placement.by_compiler:  # The compiler can shard a batch that the devices do not divide.
+    if placement.by_compiler:  # We only annotate the batch, and the compiler shards it.
         by_example = NamedSharding(placement.mesh, P(placement.batch_axes))
         batch = lax.with_sharding_constraint(batch, by_example)
     elif train:

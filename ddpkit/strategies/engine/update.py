@@ -1,13 +1,12 @@
 """The optimizer's update, and the conversions around it.
 
 Between steps a state is *stored*: sharded, padded, and perhaps in 16 bits. The optimizer runs under
-plain `jit` on float32 arrays of their true shapes, which are still sharded. So a gradient norm is
+plain `jit` on float32 arrays without padding, which are still sharded. So a gradient norm is
 that of the whole array, and the compiler inserts the communication that it needs.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -63,11 +62,14 @@ def to_storage(placement: Placement, half_dtype: Any, state: State) -> State:
     if not state.layouts.any_sharded:
         return lax.with_sharding_constraint(state, NamedSharding(mesh, P()))
     state = state.map(lambda layout, x: layout.constrain(x, mesh))
-    layouts, shard_specs = state.layouts.like(state.params), state.layouts.specs(state.params)
+    layouts = state.layouts.like(state.params)
+    gathered_axes: list[str] = []
     for technique in placement.techniques:
-        if technique.share:
-            gather = partial(technique.share, layouts=layouts)  # type: ignore[call-arg]
-            gather = placement.on_each_device(gather, (shard_specs,), placement.param_specs(state))
+        if share := technique.share:
+            before = state.layouts.specs(state.params, without=gathered_axes)
+            gathered_axes.append(technique.axis)
+            after = state.layouts.specs(state.params, without=gathered_axes)
+            gather = placement.on_each_device(lambda x, fn=share: fn(x, layouts), (before,), after)
             state = replace(state, params=gather(state.params))
     return state
 

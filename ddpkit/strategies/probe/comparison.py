@@ -18,6 +18,7 @@ from ddpkit.strategies.engine.params import is_inexact
 from ddpkit.strategies.engine.placement import Placement
 from ddpkit.strategies.engine.state import State
 from ddpkit.strategies.engine.step import mesh_step
+from ddpkit.strategies.engine.update import to_storage
 from ddpkit.strategies.probe import synthetic
 from ddpkit.strategies.probe.independence import equations
 
@@ -26,7 +27,7 @@ _QUICK_COMPILATION: dict[str, dict[str, Any]] = {
     "cpu": {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1},
     "gpu": {"xla_gpu_autotune_level": 0},
 }
-if jax.__version_info__ <= (0, 10, 2):  # later versions have no such option
+if jax.__version_info__ <= (0, 10, 2):  # Later versions have no such option.
     _QUICK_COMPILATION["cpu"]["xla_cpu_use_fusion_emitters"] = False
 
 
@@ -37,16 +38,16 @@ class Trial(NamedTuple):
     loss_fn: Any
     state: State
     batch: Batch
-    jaxpr: Any  # of a loss that may couple examples, which then gets many batches; else None
-    is_large: bool  # too large for one device, so the compiler partitions the reference
+    jaxpr: Any  # Given for a loss that may couple examples, which is then tried on many batches.
+    is_large: bool  # The reference may not fit on one device, so the compiler partitions it.
 
 
 def differences(trial: Trial, train: bool) -> list[str]:
     """The names of the results that differ from one device's by more than rounding."""
     shapes = replace(trial.state, params=jax.tree.map(_in_float32, trial.state.params))
-    try:  # 16-bit rounding would hide a small difference
+    try:  # 16-bit rounding would hide a small difference.
         return _differences(trial._replace(state=shapes), train)
-    except TypeError:  # the model takes no other type than its own
+    except TypeError:  # The model accepts only its own dtype.
         return _differences(trial, train)
 
 
@@ -62,7 +63,7 @@ def _differences(trial: Trial, train: bool) -> list[str]:
         allowed = {name: 20 * rounding * _largest(x) for name, x in want.items()}
         # A result can be all rounding error. Moving the inputs by as much shows how large that is.
         for _ in range(8):
-            wrong = [name for name in want if _gap(got[name], want[name]) > allowed[name]]
+            wrong = [n for n in want if max(_gap(each[n], want[n]) for each in got) > allowed[n]]
             if not wrong:
                 break
             moved = reference(*synthetic.perturbed((params, *inputs), rounding, rng))
@@ -107,17 +108,22 @@ def _programs(trial: Trial, train: bool) -> tuple[Any, Any, float]:
         state = jax.tree.map(lambda x, spec: put(x, NamedSharding(mesh, spec)), state, specs)
         return state, placement.put_batch(placement.pad_batch(batch))
 
-    @jit
-    def in_parallel(state: State, batch: Batch) -> Result:
-        return mesh_step(placement, loss_fn, train, state, dict(batch))
+    gathers_params = any(technique.share for technique in placement.techniques)
 
     @jit
-    def on_one_device(state: State, batch: Batch) -> Result:
+    def in_parallel(state: State, batch: Batch) -> tuple[Result, Any]:
+        stored = to_storage(placement, None, state.unpadded(mesh)) if gathers_params else None
+        return mesh_step(placement, loss_fn, train, state, dict(batch)), stored and stored.params
+
+    @jit
+    def on_one_device(state: State, batch: Batch) -> tuple[Result, Any]:
         state, batch = state.unpadded(mesh) if trial.is_large else state, batches.unpadded(batch)
-        return as_one_device(lambda: unsharded_result(loss_fn, options, state, batch, train))
+        result = as_one_device(lambda: unsharded_result(loss_fn, options, state, batch, train))
+        return result, state.params if gathers_params else None
 
-    def parallel(*inputs: Any) -> dict[str, Any]:
-        return _by_name(in_parallel(*place(*inputs)), layouts)
+    def parallel(*inputs: Any) -> list[dict[str, Any]]:
+        outputs = in_parallel(*place(*inputs))
+        return [_by_name(outputs, layouts, replica) for replica in (min, max)]
 
     def reference(params: Any, model_state: Any, batch: Batch) -> dict[str, Any]:
         if trial.is_large:
@@ -127,7 +133,7 @@ def _programs(trial: Trial, train: bool) -> tuple[Any, Any, float]:
 
     def shuffled(params: Any, model_state: Any, batch: Batch) -> dict[str, Any]:
         rows = np.random.default_rng(0).permutation(batch_size(batch))
-        return parallel(params, model_state, jax.tree.map(lambda x: x[rows], batch))
+        return parallel(params, model_state, jax.tree.map(lambda x: x[rows], batch))[0]
 
     shapes = trial.state.params, trial.state.model_state, trial.batch
     traced = in_parallel.trace(*place(*synthetic.draw(shapes, synthetic.STYLES[0])))
@@ -135,22 +141,32 @@ def _programs(trial: Trial, train: bool) -> tuple[Any, Any, float]:
     rounding = 2.0**-9 if dtypes & {"float16", "bfloat16"} else 2.0**-21
     try:
         on_one_device.trace(replace(trial.state, layouts=Layouts()), trial.batch)
-    except (TypeError, ValueError, NameError):  # it names a shard's size, or a mesh axis
+    except (TypeError, ValueError, NameError):  # It hard-codes a shard's size or a mesh axis.
         return parallel, shuffled, rounding
     return parallel, reference, rounding
 
 
-def _by_name(result: Result, layouts: Any) -> dict[str, np.ndarray]:
-    def fetch(x: Any) -> Any:
-        x = jax.random.key_data(x) if is_key(x) else x
-        is_replicated = x.is_fully_replicated and x.is_fully_addressable  # any replica may be wrong
-        copies = [shard.data for shard in x.addressable_shards] if is_replicated else [to_host(x)]
-        return sum(
-            np.asarray(copy, np.complex64 if x.dtype.kind == "c" else np.float32) for copy in copies
-        ) / len(copies)
+def _by_name(outputs: Any, layouts: Layouts, replica: Any = min) -> dict[str, np.ndarray]:
+    """The outputs on the host. Replicas may differ, so `replica` picks the first or the last."""
 
-    grads, metrics, model_state = jax.tree.map(fetch, result)
-    trees = {"gradient of": layouts.unpad(grads), "metric": metrics, "model state": model_state}
+    def fetch(x: Any) -> np.ndarray:
+        x = jax.random.key_data(x) if is_key(x) else x
+        host = np.empty(x.shape, np.complex64 if x.dtype.kind == "c" else np.float32)
+        if not x.is_fully_addressable:
+            return to_host(x).astype(host.dtype)
+        chosen = replica(shard.replica_id for shard in x.addressable_shards)
+        for shard in x.addressable_shards:
+            if shard.replica_id == chosen:
+                host[shard.index] = shard.data
+        return host
+
+    (grads, metrics, model_state), params = jax.tree.map(fetch, outputs)
+    trees = {
+        "gradient of": layouts.unpad(grads),
+        "metric": metrics,
+        "model state": model_state,
+        "parameter": layouts.unpad(params),
+    }
     named = {
         f"{kind} {name}".strip(): x
         for kind, tree in trees.items()

@@ -1,4 +1,4 @@
-"""Find out, from shapes alone, whether a step computes what one device does, and if not, why.
+"""Find out whether a step computes what one device does, and if not, why.
 
 A loss that provably treats each example on its own needs no more. Any other loss, and any model
 that is sharded by hand, is run on synthetic inputs: once in parallel, and once as on one device.
@@ -15,7 +15,6 @@ import jax
 from ddpkit.layers.layered import LayeredModel
 from ddpkit.sharding import (
     CONTEXT_AXIS,
-    STAGE_AXIS,
     TENSOR_AXIS,
     Batch,
     PyTree,
@@ -26,6 +25,7 @@ from ddpkit.strategies.ddp import data_parallel
 from ddpkit.strategies.engine.loss import Work
 from ddpkit.strategies.engine.placement import Placement
 from ddpkit.strategies.engine.state import State
+from ddpkit.strategies.pipeline import shard_by_layer
 from ddpkit.strategies.probe.comparison import Trial, differences
 from ddpkit.strategies.probe.independence import PRIME, equations, suspicions
 from ddpkit.strategies.technique import Technique
@@ -46,6 +46,7 @@ _CAUSES = {
     "which is then averaged",
     "all-reduce": "the all-reduce is missing, incomplete or scaled: it must give every device the "
     "sum, and a technique must reduce the gradient of every parameter that it replicates",
+    "share": "a technique's `share` must all-gather the parameters that its `cut` shards",
     "forward": "a sharded model needs each sharded matrix in split_axes, and split.leave after "
     "each partial sum. Along a context axis, tokens may meet only in split.attend",
     "backward": "the forward pass agrees, so split.enter is missing where a replicated value meets "
@@ -120,18 +121,22 @@ class Probe:
         # The comparison needs values, also when the user calls the step under their own `jit`.
         with jax.core.eval_context(), jax.default_matmul_precision("highest"):
             # Microbatches stand in for the pipeline, and compression is left out.
-            techniques = [each for each in self.placement.techniques if each.axis != STAGE_AXIS]
+            techniques = [
+                each for each in self.placement.techniques if each.cut is not shard_by_layer
+            ]
             if self.placement.options.compress:
                 techniques[0] = data_parallel()
-            if not (wrong := differences(self._copy(techniques), train)):
+            if not (wrong := differences(self._trial(techniques), train)):
                 return None
             only_data = [data_parallel()] if not self.placement.by_compiler else techniques
-            if self.suspicions and (coupled := differences(self._copy(only_data), train)):
+            if self.suspicions and (coupled := differences(self._trial(only_data), train)):
                 wrong, causes = coupled, self.suspicions.copy()
                 if all(name.startswith("model state") for name in wrong) and self.is_padded:
                     causes.add("state")
                 if not self.is_padded and self.placement.microbatches == 1:
                     causes = causes - {"collective"} or {"coupling"}
+            elif wrong[0].startswith("parameter"):
+                causes = {"share"}
             elif {TENSOR_AXIS, CONTEXT_AXIS} & {each.axis for each in techniques}:
                 causes = {"forward" if "loss" in wrong else "backward"}
             else:
@@ -141,7 +146,7 @@ class Probe:
             cause += '. Without accumulate, the strategies "auto", "ddp" and "zero3" take any loss'
         return f"the {wrong[0]} differs, because {cause}"
 
-    def _copy(self, techniques: Sequence[Technique]) -> Trial:
+    def _trial(self, techniques: Sequence[Technique]) -> Trial:
         """The step under these techniques. If it is large, with fewer layers, rows and tokens."""
         placement, model = self.placement, self.loss_fn
         params, batch = self.state.params, self.batch

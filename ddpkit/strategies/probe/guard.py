@@ -25,7 +25,7 @@ class Guard:
 
     placement: Placement
     trained_loss: LossFn  # Of any other function, such as `eval_fn`, no gradient is taken.
-    partitioned: Placement | None  # The same sharding left to the compiler, where that is possible.
+    fallback: Placement | None  # The same sharding under the compiler, where that is possible.
     is_hand_written: bool  # Whether the user's code shards the model or reduces its gradients.
     note: Callable[[str], None]
     has_fractional_weights: bool = False  # Whether a batch had weights other than 0 and 1.
@@ -33,23 +33,23 @@ class Guard:
 
     @classmethod
     def of(cls, placement: Placement, loss_fn: LossFn, name: str, note: Any) -> "Guard":
-        mesh, options, partitioned = placement.mesh, placement.options, None
+        mesh, options, fallback = placement.mesh, placement.options, None
         is_plain = options.all_reduce == "psum" and not (options.compress or options.bucket_bytes)
         if options.probe and name in _DATA_PARALLEL and is_plain and options.accumulate == 1:
-            partitioned = replace(placement, techniques=[annotated(mesh, options.zero)])
+            fallback = replace(placement, techniques=[annotated(mesh, options.zero)])
         shards_model = any(mesh.shape.get(axis, 1) > 1 for axis in (TENSOR_AXIS, CONTEXT_AXIS))
         is_hand_written = name not in STRATEGIES or shards_model or callable(options.all_reduce)
-        return cls(placement, loss_fn, partitioned, is_hand_written, note)
+        return cls(placement, loss_fn, fallback, is_hand_written, note)
 
     def choose(self, loss_fn: LossFn, state: State, batch: Batch) -> tuple[Placement, Batch]:
         """How to run this loss. It is called while a step is traced, so it costs nothing later."""
-        if not (self.partitioned and self._probe(loss_fn, state, batch).needs_whole_batch):
+        if not (self.fallback and self._probe(loss_fn, state, batch).needs_whole_batch):
             return self.placement, dict(batch)
         self.note(
             "The loss may couple the examples of a batch, so the compiler partitions it, as under "
             'the strategy "auto".'
         )
-        return self.partitioned, batches.unpadded(batch)
+        return self.fallback, batches.unpadded(batch)
 
     def require_exact(self, loss_fn: LossFn, state: State, batch: Batch) -> None:
         """Probe each loss once for each shape of its inputs."""
@@ -72,7 +72,7 @@ class Guard:
                 "feature, rename it. If it weights the examples, leave that to the strategy"
             )
         is_new_model = self.is_hand_written and model not in self._passed
-        if not (is_new_model or probe.suspicions) or (self.partitioned and probe.needs_whole_batch):
+        if not (is_new_model or probe.suspicions) or (self.fallback and probe.needs_whole_batch):
             return None
         if not (cause := probe.mismatch(train=loss_fn is self.trained_loss)):
             self._passed.add(model)

@@ -19,7 +19,7 @@ _TRUSTED_DERIVATIVES = ("/jax/_src/", "/optax/", "/flax/", "/ddpkit/layers/")
 
 
 def suspicions(traced: ClosedJaxpr, local: ClosedJaxpr, size: int, means: int) -> Iterator[str]:
-    """The ways in which splitting the batch might change an output. None is a proof of safety.
+    """The ways in which splitting the batch might change an output. If there are none, it is safe.
 
     `traced` had `PRIME` examples and `local` had `size`, so their constants differ if the loss uses
     the batch size. Only the first `means` outputs may be plain means over the examples.
@@ -29,7 +29,7 @@ def suspicions(traced: ClosedJaxpr, local: ClosedJaxpr, size: int, means: int) -
     if [x.primitive for x in ours] != [x.primitive for x in twins] or _differ(*constants):
         yield "size"
         twins = ours
-    reduced: dict[Any, str] = {}  # the scalars that are a "sum" or a "mean" over the examples
+    reduced: dict[Any, str] = {}  # The scalars that are a "sum" or a "mean" over the examples.
 
     def kinds_of(variables: Sequence[Any]) -> list[str | None]:
         return [None if isinstance(x, Literal) else reduced.get(x) for x in variables]
@@ -75,11 +75,11 @@ def _keeps_examples_apart(equation: Any) -> bool:
     inputs = [_example_axes(x.aval) for x in equation.invars]
     outputs = [_example_axes(x.aval) for x in equation.outvars]
     if any(len(axes) > 1 for axes in outputs) or "rbg" in str(options.get("impl")):
-        return False  # it pairs examples, or its keys draw for a whole batch at once
-    if name.startswith(("custom_jvp", "custom_vjp")):  # the jaxpr does not show its derivative
+        return False  # It pairs examples, or its keys draw for a whole batch at once.
+    if name.startswith(("custom_jvp", "custom_vjp")):  # The jaxpr does not show its derivative.
         source = _inner_jaxprs(equation)[0].jaxpr.debug_info.func_src_info.replace("\\", "/")
         return any(folder in source for folder in _TRUSTED_DERIVATIVES)
-    if name in _CALLS or not outputs:  # `equations` visits the operations inside a call
+    if name in _CALLS or not outputs:  # `equations` visits the operations inside a call.
         tables = [x for inner in _inner_jaxprs(equation) for x in getattr(inner, "consts", ())]
         return options.get("length", 1) % PRIME > 0 and not any(map(_example_axes, tables))
     if not any(inputs):
@@ -110,7 +110,7 @@ def _keeps_examples_apart(equation: Any) -> bool:
             return options["window_dimensions"][axis] == 1
     along = [options.get("axis"), options.get("dimension"), *(options.get("dimensions") or ())]
     is_opaque = any(word in name for word in _OPAQUE)
-    is_along = axis in along and name != "stack"  # the axis of a stack is a new one
+    is_along = axis in along and name != "stack"  # The axis of a stack is a new one.
     return before[axis] == after[new_axis] and not is_along and not is_opaque
 
 
