@@ -114,7 +114,7 @@ class Problem:
 
     @property
     def base(self) -> ParallelConfig:
-        """Plain data parallelism, of which every other arrangement is a variation."""
+        """Plain data parallelism, of which every other configuration is a variation."""
         evenly = self.devices * -(-MIN_DEFAULT_BATCH // self.devices)
         return ParallelConfig(
             data=self.devices,
@@ -134,16 +134,28 @@ class Problem:
         best = (min(map(self.cost, self._settings(how)), key=_rank) for how in self._meshes())
         return sorted(best, key=_rank)
 
+    def anything_fits(self) -> bool:
+        """Whether the best of `choices` fits. This is quicker, since it models no time."""
+        return any(
+            self._fits(self._memory(how))
+            for mesh in self._meshes()
+            if self._fits(replace(self._memory(mesh), activations=0))  # Settings shrink only these.
+            for how in self._settings(mesh)
+        )
+
     def cost(self, how: ParallelConfig) -> Choice:
-        """What one arrangement costs."""
-        model, seconds = self.model, None
-        if isinstance(model, int):
-            memory = state_memory(model, how)
-        else:
-            memory, seconds = model_memory(model, how), step_seconds(model, how, self.hardware)
+        """What one configuration costs."""
+        model, memory = self.model, self._memory(how)
+        seconds = None if isinstance(model, int) else step_seconds(model, how, self.hardware)
         sent = round(sum(bytes_sent(model, how).values()))
-        fits = memory.total <= self.memory_gb * GB
-        return Choice(how, memory, sent, seconds, fits, self.model_flags)
+        return Choice(how, memory, sent, seconds, self._fits(memory), self.model_flags)
+
+    def _memory(self, how: ParallelConfig) -> Memory:
+        model = self.model
+        return state_memory(model, how) if isinstance(model, int) else model_memory(model, how)
+
+    def _fits(self, memory: Memory) -> bool:
+        return memory.total <= self.memory_gb * GB
 
     def _meshes(self) -> Iterator[ParallelConfig]:
         base, n, model = self.base, self.devices, self.model

@@ -11,6 +11,7 @@ from ddpkit.layers.layered import LayeredModel, is_stacked
 from ddpkit.models.description import ModelConfig
 from ddpkit.options import PRECISIONS
 from ddpkit.sharding import named_leaves
+from ddpkit.strategies.engine.layout import Cut
 from ddpkit.strategies.partition import partition
 from ddpkit.strategies.technique import Parameter
 from ddpkit.strategies.tensor import tensor_parallel
@@ -97,6 +98,16 @@ class ParamSize(NamedTuple):
     frozen: bool = False
 
 
+class _OnFullestDevice(Parameter):
+    """A parameter of which only the largest shard is wanted.
+
+    Listing every device's shard is too slow for a plan, which may try a million devices.
+    """
+
+    def cut_evenly(self, axis: int) -> Cut:
+        return Cut(axis, self.mesh_axis, (-(-self.shape[axis] // self.devices),))
+
+
 def param_sizes(
     shapes: Mapping[str, tuple[int, ...]], model: object, how: ParallelConfig
 ) -> list[ParamSize]:
@@ -113,7 +124,8 @@ def param_sizes(
         taken: tuple[int, ...] = ()
         for technique, devices in techniques:
             gathered = math.prod(shard)  # ZeRO comes last, so this ends as the size before ZeRO.
-            leaf = Parameter(name, shape, stacked, taken, model, technique.axis, devices, _ignore)
+            axis = technique.axis
+            leaf = _OnFullestDevice(name, shape, stacked, taken, model, axis, devices, _ignore)
             if devices > 1 and (cut := technique.cut(leaf)):
                 shard[cut.axis], taken = max(cut.sizes), (*taken, cut.axis)
         sizes.append(ParamSize(gathered, math.prod(shard), shard[0] if stacked else 0))
@@ -122,12 +134,14 @@ def param_sizes(
 
 def model_param_sizes(model: ModelConfig, how: ParallelConfig) -> tuple[ParamSize, ...]:
     """`param_sizes` of a model's trained and frozen parameters."""
-    mesh: Any = {"data": how.data, "tensor": how.tensor, "stage": how.stage}
-    return _model_param_sizes(model, ParallelConfig("hybrid", zero=how.zero_stage, **mesh))
+    return _model_param_sizes(model, how.data, how.tensor, how.stage, how.zero_stage)
 
 
 @functools.lru_cache(64)  # The planner asks again for each setting that it tries on a mesh.
-def _model_param_sizes(model: ModelConfig, how: ParallelConfig) -> tuple[ParamSize, ...]:
+def _model_param_sizes(
+    model: ModelConfig, data: int, tensor: int, stage: int, zero: int
+) -> tuple[ParamSize, ...]:
+    how = ParallelConfig(data=data, tensor=tensor, stage=stage, zero=zero)
     shapes, is_trained = _shapes(model), model.trainable or (lambda _: True)
     trained = {name: shape for name, shape in shapes.items() if is_trained(name)}
     frozen = {name: shape for name, shape in shapes.items() if name not in trained}

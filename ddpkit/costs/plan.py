@@ -33,24 +33,23 @@ class Plan(Sequence[Choice]):
 
     def enough_devices(self) -> "Plan | None":
         """A plan in which something fits: this one, or one with more devices. None if none does."""
+        if self[0].fits:
+            return self
 
-        def with_devices(count: int) -> Plan:
-            problem = replace(self.problem, devices=count)
-            return Plan(problem, tuple(problem.choices()))
+        def fits_on(count: int) -> bool:
+            return replace(self.problem, devices=count).anything_fits()
 
-        too_few, enough = self.problem.devices, self
-        while not enough[0].fits:
-            too_few = enough.problem.devices
-            if too_few >= MAX_DEVICES:
+        # Double the number of devices until something fits, and then bisect.
+        too_few = self.problem.devices
+        while not fits_on(enough := min(2 * too_few, MAX_DEVICES)):
+            if enough == MAX_DEVICES:
                 return None
-            enough = with_devices(min(2 * too_few, MAX_DEVICES))
-        while enough.problem.devices - too_few > 1:
-            middle = with_devices((too_few + enough.problem.devices) // 2)
-            if middle[0].fits:
-                enough = middle
-            else:
-                too_few = middle.problem.devices
-        return enough
+            too_few = enough
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if fits_on(middle) else (middle, enough)
+        problem = replace(self.problem, devices=enough)
+        return Plan(problem, tuple(problem.choices()))
 
     def as_json(self) -> list[dict[str, Any]]:
         """What `ddpkit plan --json` prints."""

@@ -78,8 +78,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(tmp_path, capsys, flags, messa
 
 
 @pytest.mark.system
-# Where nothing fits, `plan` also searches for enough devices, which is slow under tracemalloc.
-@pytest.mark.parametrize("memory", ["1e9", pytest.param("16", marks=pytest.mark.long)])
+@pytest.mark.parametrize("memory", ["1e9", "16"])  # With 16 GB, it searches for enough devices.
 def test_plan_allocates_nothing_for_a_huge_model(memory):
     assert run("plan", "--model", "gpt2") == 0  # imports count for nothing
     tracemalloc.start()

@@ -93,6 +93,16 @@ def test_says_how_many_devices_would_do(model):
     assert not ddpkit.plan(model, needed - 1, 16)[0].fits
 
 
+@pytest.mark.parametrize("devices", [1, 6, 8])
+def test_the_quick_search_agrees_with_the_plan_at_the_edge_of_the_memory(devices):
+    model = preset("gpt2", 50257)
+    plan = ddpkit.plan(model, devices, 1e-9, combine_zero=True)
+    least_gb = min(choice.memory.total for choice in plan) / 1e9
+    for factor, fits in ((1.001, True), (0.999, False)):
+        plan = ddpkit.plan(model, devices, factor * least_gb, combine_zero=True)
+        assert plan.problem.anything_fits() == plan[0].fits == fits
+
+
 def test_says_when_no_number_of_devices_would_do():
     plan = ddpkit.plan(preset("gpt2", 50257), 1024, 0.001)
     assert "more devices would not help" in repr(plan)
