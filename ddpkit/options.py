@@ -1,8 +1,8 @@
-"""The options of `parallelize`. Those made with `setting` are flags of `ddpkit train` as well."""
+"""The options of `parallelize`. `scripts/options_table.py` writes the manual's table from them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from ddpkit.errors import UsageError
 from ddpkit.utils.settings import COUNT, check_settings, one_of, setting
@@ -15,34 +15,46 @@ COMPRESSIONS = ("float16", "bfloat16")
 
 @dataclass(frozen=True)
 class Options:
-    """What `parallelize` takes besides the loss, the optimizer, the name and the devices."""
+    """What `parallelize` takes besides the loss, the optimizer, the name and the devices.
 
-    accumulate: int = setting(1, "Take a batch in this many pieces, to save memory.", "N", COUNT)
+    A field made with `setting` is also a flag of `ddpkit train`, with its description as the help.
+    The other fields carry their description in their annotation.
+    """
+
+    accumulate: int = setting(1, "Accumulate gradients over this many microbatches.", "N", COUNT)
     remat: bool = setting(False, "Recompute activations in the backward pass, to save memory.")
     precision: str = setting(
-        "float32", "float32, mixed, bfloat16 or float16.", "NAME", one_of(PRECISIONS)
+        "float32",
+        "Compute in float32, bfloat16 or float16, with float32 master weights. The name mixed "
+        "picks bfloat16 where the device has it, and otherwise float16.",
+        "NAME",
+        one_of(PRECISIONS),
     )
-    donate: bool = False  # `step` reuses the memory of the state passed in, which is then gone
-    has_aux: bool = False  # `loss_fn` also returns, last, a dict of metrics
-    has_state: bool = False  # `loss_fn(params, model_state, batch) -> (losses, model_state)`
-    eval_fn: LossFn | None = None  # what `evaluate` calls in place of `loss_fn`
+    donate: Annotated[bool, "`step` consumes the state passed in, and reuses its memory."] = False
+    has_aux: Annotated[bool, "`loss_fn` also returns, last, a dict of metrics."] = False
+    has_state: Annotated[bool, "`loss_fn` also takes and returns a model state."] = False
+    eval_fn: Annotated[LossFn | None, "`evaluate` calls this in place of `loss_fn`."] = None
     all_reduce: str | Callable[..., Any] = setting(
-        "psum", "Sum gradients by hand: ring, tree, doubling, halving or server.", "NAME"
+        "psum", "The all-reduce: psum, ring, tree, doubling, halving or server.", "NAME"
     )
-    bucket_bytes: int | None = None  # gradients are sent in buckets of up to this size
+    bucket_bytes: Annotated[int | None, "Send gradients in buckets of up to this size."] = None
     compress: str | None = setting(
-        None, "Send gradients in 16 bits.", "float16|bfloat16", one_of(COMPRESSIONS)
+        None, "Send gradients as float16 or bfloat16.", "float16|bfloat16", one_of(COMPRESSIONS)
     )
     mesh: Mapping[str, int] | None = setting(
         None,
-        "Devices along each axis, of data, tensor, stage and context: data=2,tensor=2.",
+        "The sizes of the axes data, stage, tensor and context, as in data=2,tensor=2.",
         "SIZES",
     )
-    microbatches: int | None = setting(None, "Parts of a batch in a pipeline.", "N", COUNT)
-    schedule: str | None = setting(None, "The pipeline schedule of hybrid.", "gpipe|1f1b")
+    microbatches: int | None = setting(
+        None, "A pipeline's microbatches: by default, one for each stage.", "N", COUNT
+    )
+    schedule: str | None = setting(
+        None, "The pipeline schedule of hybrid: gpipe, or by default 1f1b.", "gpipe|1f1b"
+    )
     zero: int = setting(0, "The ZeRO stage along the data axis.", "0|1|2|3", one_of(range(4)))
-    trainable: Any = None  # booleans like the parameters, or a function of a leaf's name
-    probe: bool = True  # test at the first step whether it can equal one device's
+    trainable: Annotated[Any, "The leaves to train: by default, every float array."] = None
+    probe: Annotated[bool, "Make the step equal one device's, or refuse it."] = True
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -51,7 +63,7 @@ class Options:
         if self.has_state and self.accumulate > 1:
             raise UsageError(
                 f"with accumulate={self.accumulate}, a model with state would see statistics of "
-                "a piece and not of the whole batch: use accumulate=1, with more devices or remat"
+                "one microbatch, not the global batch: use accumulate=1, with more devices or remat"
             )
         if self.zero and (self.all_reduce != "psum" or self.bucket_bytes or self.compress):
             raise UsageError(

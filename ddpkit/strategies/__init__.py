@@ -51,26 +51,8 @@ def parallelize(
     assert np.allclose(strategy.gather(state), batch["y"])
     ```
 
-    **Options.** One that the strategy has no use for is a `UsageError`.
-
-    | Option | Meaning |
-    |---|---|
-    | `accumulate=1` | Take each batch in this many pieces, and update once. |
-    | `remat=False` | Recompute activations in the backward pass. |
-    | `precision="float32"` | Or `"mixed"`, `"bfloat16"` or `"float16"`. |
-    | `donate=False` | `step` uses up the state passed in, and reuses its memory. |
-    | `has_aux=False` | `loss_fn` also returns, last, a dict of metrics. |
-    | `has_state=False` | `loss_fn(params, model_state, batch)` also returns the next state. |
-    | `eval_fn=None` | What `evaluate` calls in place of `loss_fn`. |
-    | `trainable=None` | Booleans like the parameters, or a function of a leaf's name. |
-    | `probe=True` | Make the step equal one device's, or refuse it. |
-    | `all_reduce="psum"` | Or `"ring"`, `"tree"`, `"doubling"`, `"halving"` or `"server"`. |
-    | `bucket_bytes=None` | Send gradients in buckets of up to this size. |
-    | `compress=None` | Send gradients as `"float16"` or `"bfloat16"`. |
-    | `mesh=None` | Devices along `"data"`, `"stage"`, `"tensor"` and `"context"`, as a dict. |
-    | `microbatches=None` | The pieces of a batch in a pipeline: by default, one for each stage. |
-    | `schedule=None` | The pipeline of `hybrid`: `"1f1b"` by default, or `"gpipe"`. |
-    | `zero=0` | The ZeRO stage along the data axis. |
+    **Options** are the fields of `Options`. The table in `docs/parallelize.md#options` describes
+    each one, and says which strategies take it. Under any other strategy it is a `UsageError`.
     """
     recipe = find_strategy(name) if isinstance(name, str) else custom_recipe(name)
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
