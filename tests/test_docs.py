@@ -3,8 +3,10 @@
 A block that is only a fragment opts out with `<!-- not run: the reason -->` on a line before it.
 """
 
-import dataclasses
+import ast
+import json
 import os
+import pkgutil
 import re
 import runpy
 import shutil
@@ -12,11 +14,11 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from ddpkit.course.lessons import lessons
-from ddpkit.strategies import STRATEGIES, Options
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -87,9 +89,58 @@ def test_each_file_of_the_library_that_a_page_or_lesson_names_exists(page):
     assert paths or page.suffix == ".md", "a lesson points to the file that holds its idea"
 
 
-@pytest.mark.parametrize("option", [field.name for field in dataclasses.fields(Options)])
-def test_the_manual_says_which_strategies_take_each_option(option):
-    page = (ROOT / "docs" / "parallelize.md").read_text(encoding="utf-8")
-    (listed,) = re.findall(rf"^\| `{option}` \|[^|]+\| ([^|]+) \|", page, re.MULTILINE)
-    names = set(STRATEGIES) if listed == "all" else set(re.findall(r"`(\w+)`", listed))
-    assert names == {name for name, kind in STRATEGIES.items() if option in kind.supports}
+def test_the_table_of_options_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "options_table.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert script["table"]() in page, "run python scripts/options_table.py"
+
+
+def names_on_the_api_page():
+    """Those with an entry, and those in the table of modules and their names."""
+    page = (ROOT / "website" / "api.rst").read_text(encoding="utf-8")
+    names = set(re.findall(r"^\.\. auto(?:function|class|exception):: ([\w.]+)", page, re.M))
+    for pattern in (r"automodule:: (\S+)\n +:members: (.*)", r"\* - ``(\S+)``((?:\n {5}.*)+)"):
+        for module, members in re.findall(pattern, page):
+            names |= {f"{module}.{member}" for member in re.findall(r"\w+", members)}
+    return names
+
+
+def names_used_by(lesson):
+    """The dotted names that a lesson imports from ddpkit, or reaches through one of its modules."""
+    cells = json.loads(lesson.read_text(encoding="utf-8"))["cells"]
+    sources = ["".join(cell["source"]) for cell in cells]  # Solutions are in Markdown cells.
+    imports = re.findall(r"^ *(from ddpkit\S* import (?:\([^)]*\)|.*))", "\n".join(sources), re.M)
+    bound = {"ddpkit": "ddpkit"}
+    for node in ast.parse("\n".join(imports)).body:
+        bound |= {each.asname or each.name: f"{node.module}.{each.name}" for each in node.names}
+    names = set(bound.values())
+    for first, rest in re.findall(r"(?<![\w./])(\w+)((?:\.\w+)+)", "\n".join(sources)):
+        if name := bound.get(first):
+            for part in rest[1:].split("."):
+                if is_module(name):
+                    name += f".{part}"
+            names.add(name)
+    return {name for name in names if not is_module(name)}
+
+
+def is_module(name):
+    return isinstance(find(name), ModuleType)
+
+
+def find(name):
+    """What a dotted name stands for. As in a lesson, an attribute comes before a submodule."""
+    module, _, last = name.rpartition(".")
+    if module and hasattr(parent := find(module), last):
+        return getattr(parent, last)
+    return pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+def test_the_api_page_lists_every_name_that_a_lesson_uses(lesson):
+    used = names_used_by(lesson)
+    assert "ddpkit.course.grade" in used
+    assert sorted(used - names_on_the_api_page()) == []
+
+
+def test_every_name_on_the_api_page_exists():
+    assert not any(is_module(name) for name in names_on_the_api_page())

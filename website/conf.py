@@ -1,5 +1,6 @@
 """How Sphinx builds the website. The repository is the source, so its relative links work as is."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -20,8 +21,10 @@ NAVIGATION = {
     "Your own model": ["docs/parallelize", "docs/any-loss", "docs/layered-models", "website/api"],
     "Language models": ["docs/training", "docs/pretrained", "docs/run-folder"],
     "Hardware and cost": ["docs/many-machines", "docs/planning", "docs/costs", "docs/speed"],
-    "More": ["docs/actors", "docs/*", "*/README", "*"],
+    "Contributing": ["CONTRIBUTING", "docs/one-step"],
+    "More": ["docs/actors", "docs/*", "CHANGELOG", "*/README", "*"],
 }
+MANUAL_PAGE = re.compile(r"`(docs/[\w-]+)\.md(#[\w-]+)?`")  # A docstring's mention becomes a link.
 
 project = html_title = "ddpkit"
 root_doc = "README"
@@ -78,7 +81,8 @@ def render_docstring(
 ) -> None:
     """The docstrings are Markdown, where Sphinx expects reStructuredText."""
     if any(lines):
-        html = MarkdownIt("commonmark", {"html": False}).enable("table").render("\n".join(lines))
+        markdown = MANUAL_PAGE.sub(r"[\g<0>](../\1.html\2)", "\n".join(lines))
+        html = MarkdownIt("commonmark", {"html": False}).enable("table").render(markdown)
         lines[:] = [".. raw:: html", "", *(f"   {line}" for line in html.splitlines()), ""]
 
 

@@ -24,6 +24,7 @@ def test_the_site_has_every_page_and_works_offline(site, page):
     linked = {link.get_attribute("href") for link in page.locator(".sidebar-tree a").all()}
     for source in [*lessons(), *ROOT.glob("docs/*.md")]:
         assert f"{source.parent.name}/{source.stem}.html" in linked
+    assert {"CHANGELOG.html", "CONTRIBUTING.html"} <= linked
 
     page.locator(".sidebar-tree").get_by_text("1. One point").click()
     page.locator("mjx-container").first.wait_for()
@@ -89,14 +90,16 @@ def test_with_a_repository_it_says_where_to_get_it(run, page, tmp_path, monkeypa
     assert link.endswith(f"/github/a/b/blob/main/colab/{lessons()[0].name}")
 
 
-def test_the_api_page_starts_with_all_of_parallelize(site, page):
+def test_the_api_page_starts_with_parallelize_and_links_to_its_options(site, page):
     page.goto((site / "website" / "api.html").as_uri())
     entry = page.locator("dl.py").first
     text = entry.inner_text()
     assert text.startswith("ddpkit.parallelize") and "Returns a Strategy" in text
-    options = {cell.partition("=")[0] for cell in entry.locator("td:first-child").all_inner_texts()}
-    assert options == {field.name for field in dataclasses.fields(Options)}
     exec(entry.locator("pre").text_content(), {})
+    entry.get_by_role("link", name="docs/parallelize.md").click()
+    page.wait_for_url("**/parallelize.html#options")
+    options = page.locator("section#options td:first-child").all_inner_texts()
+    assert [cell.strip() for cell in options] == [each.name for each in dataclasses.fields(Options)]
 
 
 # What would make a page hard to read.
