@@ -1,4 +1,4 @@
-# Each target builds the environment that it needs. `make help` lists them; docs/ci.md says more.
+# Each target builds the environment that it needs. `make help` lists them; CONTRIBUTING.md says more.
 
 PYTHON ?= python3
 VENV ?= .venv
