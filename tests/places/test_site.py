@@ -96,6 +96,7 @@ def test_the_api_page_starts_with_parallelize_and_links_to_its_options(site, pag
     text = entry.inner_text()
     assert text.startswith("ddpkit.parallelize") and "Returns a Strategy" in text
     exec(entry.locator("pre").text_content(), {})
+    assert not page.evaluate(FLAWS)["is cut off"]
     entry.get_by_role("link", name="docs/parallelize.md").click()
     page.wait_for_url("**/parallelize.html#options")
     options = page.locator("section#options td:first-child").all_inner_texts()
@@ -110,7 +111,8 @@ FLAWS = """() => {
   const lines = (e) => e.offsetHeight / parseFloat(getComputedStyle(e).lineHeight);
   return {
     "is wider than the screen": [document.documentElement].filter(cutOff),
-    "is cut off": all(".cell_input pre, details pre, .highlight-python pre").filter(cutOff),
+    "is cut off": all(".cell_input pre, details pre, .highlight-python pre, dd pre")
+      .filter(cutOff),
     "is shrunk": all(".cell_output img").filter((e) => width(e) < 0.75 * e.naturalWidth),
     "is cramped": all("td p").filter((e) => width(e) < 110 && lines(e) > 3),
   };
