@@ -1,23 +1,22 @@
-"""Diagrams of the backward pass: through layers, through a collective, through a split layer."""
+"""Lesson 9b's figures: the backward pass through layers, collectives and a parallel layer."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Patch
 
-from ddpkit.plots.marks import arrow
-from ddpkit.plots.style import GREY, Picture, canvas, device_colour, ink_on, series_colour
+from ddpkit.plots.marks import Point, Size, arrow, diagram, hide_axes, label, rectangle
+from ddpkit.plots.style import GREY, Picture, canvas, device_colour, series_colour, text_colour
 
 _FORWARD, _BACKWARD = series_colour(0), series_colour(3)
-_COPY: dict[str, Any] = {"facecolor": GREY, "edgecolor": "#999999", "hatch": "///"}
-_Point = tuple[float, float]
+_REPLICATED: dict[str, Any] = {"facecolor": GREY, "edgecolor": "#999999", "hatch": "///"}
 
 
 def backward_chain(layers: int = 3) -> Picture:
-    """Activations going right, cotangents coming back, and the residuals that join the two."""
-    figure, axes = canvas(size=(7.0, 3.0))
+    """Activations flow right and cotangents flow left. Residuals connect the two passes."""
     end = 2 * layers
+    figure, axes = diagram((7.0, 3.0), xlim=(-1.5, end + 0.25), ylim=(-1.0, 2.7))
     for i in range(layers):
         x = 2 * i
         _box(axes, (x, 2), (1.1, 0.5), f"layer {i}", facecolor=_FORWARD)
@@ -37,8 +36,6 @@ def backward_chain(layers: int = 3) -> Picture:
     _box(axes, (end - 0.2, 1), (0.7, 2.5), "loss", facecolor="white", edgecolor="black")
     axes.text(-1.45, 2.45, "forward", color=_FORWARD, fontsize=11, weight="bold")
     axes.text(-1.45, -0.55, "backward", color=_BACKWARD, fontsize=11, weight="bold")
-    axes.set(xlim=(-1.5, end + 0.25), ylim=(-1.0, 2.7))
-    axes.set_axis_off()
     return Picture(
         figure,
         f"Activations pass through {layers} layers to the loss, and each layer leaves residuals. "
@@ -55,55 +52,64 @@ def both_passes(forward: Sequence[Any], backward: Sequence[Any], names: Sequence
     """
     figure, panels = canvas(1, 2, (7.0, 2.5))
     sides = [("forward", forward, ("x", "y"), 1), ("backward", backward, ("d_y", "d_x"), 0)]
-    told = []
+    descriptions = []
     for axes, name, (side, (before, after, reaches), labels, start) in zip(
         panels, names, sides, strict=True
     ):
         rows = np.asarray(before), np.asarray(after)
         devices, cells = len(rows[0]), max(row.shape[1] for row in rows)
-        for row, label, height in zip(rows, labels, (start, 1 - start), strict=True):
-            _arrays(axes, row, height, cells)
-            axes.text(-0.52, height, label, ha="right", va="center", fontsize=10)
+        for row, array_name, height in zip(rows, labels, (start, 1 - start), strict=True):
+            _draw_device_arrays(axes, row, height, cells)
+            axes.text(-0.52, height, array_name, ha="right", va="center", fontsize=10)
         leaves, arrives = (0.86, 0.15) if start else (0.14, 0.85)
         for i, j in np.argwhere(reaches):
-            lean = 0.13 * (j - i) / max(devices - 1, 1) * 2  # keeps the arrowheads apart
-            arrow(axes, (i + lean, leaves), (j - lean, arrives), colour=device_colour(i), lw=1.5)
+            offset = 0.13 * (j - i) / max(devices - 1, 1) * 2  # This separates the arrowheads.
+            arrow(
+                axes, (i + offset, leaves), (j - offset, arrives), colour=device_colour(i), lw=1.5
+            )
         for i in range(devices):
             axes.text(i, 1.2, f"device {i}", ha="center", fontsize=9)
         axes.set_title(f"{side}: {name}", fontsize=11)
-        axes.set(xlim=(-0.9, devices - 0.45), ylim=(-0.2, 1.35))
-        axes.set_axis_off()
-        told.append(f"{side.title()}, {name} turns {_listed(rows[0])} into {_listed(rows[1])}.")
-    return Picture(figure, "Arrows between devices. " + " ".join(told))
+        hide_axes(axes, xlim=(-0.9, devices - 0.45), ylim=(-0.2, 1.35))
+        descriptions.append(
+            f"{side.title()}, {name} turns {_format_rows(rows[0])} into {_format_rows(rows[1])}."
+        )
+    return Picture(figure, "Arrows between devices. " + " ".join(descriptions))
 
 
-def _listed(rows: np.ndarray) -> str:
+def _format_rows(rows: np.ndarray) -> str:
     return " | ".join(" ".join(f"{value:g}" for value in row) for row in rows)
 
 
-def _arrays(axes: Any, rows: np.ndarray, height: float, cells: int) -> None:
-    """Each device's numbers: hatched if all hold the same, in their place if they are shards."""
-    copies = len(rows) > 1 and (rows == rows[0]).all()
+def _draw_device_arrays(axes: Any, rows: np.ndarray, height: float, cells: int) -> None:
+    """Draw each device's array: hatched if it is replicated, at its offset if it is a shard."""
+    replicated = len(rows) > 1 and (rows == rows[0]).all()
     width = 0.92 / cells
     for device, row in enumerate(rows):
         left = device - 0.46
-        axes.add_patch(Rectangle((left, height - 0.13), 0.92, 0.26, fill=False, lw=0.8, zorder=3))
+        rectangle(axes, (left, height - 0.13), (0.92, 0.26), fill=False, lw=0.8, zorder=3)
         first = device * len(row) if len(row) < cells else 0
-        look = _COPY if copies else {"facecolor": device_colour(device), "edgecolor": "white"}
+        style = (
+            _REPLICATED
+            if replicated
+            else {"facecolor": device_colour(device), "edgecolor": "white"}
+        )
         for place, value in enumerate(row, first):
-            _box(axes, (left + (place + 0.5) * width, height), (width, 0.26), f"{value:g}", **look)
+            _box(axes, (left + (place + 0.5) * width, height), (width, 0.26), f"{value:g}", **style)
 
 
 def split_layer(devices: int = 3) -> Picture:
-    """Copies, a part in which each device does its own work, and copies again, with f and g."""
-    figure, axes = canvas(size=(7.0, 1.7 + 0.45 * devices))
+    """A layer with a branch on each device, between the operators f and g of Megatron-LM."""
+    figure, axes = diagram(
+        (7.0, 1.7 + 0.45 * devices), xlim=(-1.75, 8.55), ylim=(devices + 0.6, -0.6)
+    )
     middle, size = (devices - 1) / 2, (1.3, 0.7)
     for i in range(devices):
         axes.text(-0.75, i, f"device {i}", ha="right", va="center", fontsize=9)
-        _box(axes, (0, i), size, "h", **_COPY)
+        _box(axes, (0, i), size, "h", **_REPLICATED)
         _box(axes, (3, i), size, f"branch {i}", facecolor=device_colour(i))
-        _box(axes, (6, i), size, "total", **_COPY)
-        _box(axes, (7.8, i), size, "loss", **_COPY)
+        _box(axes, (6, i), size, "total", **_REPLICATED)
+        _box(axes, (7.8, i), size, "loss", **_REPLICATED)
         for start, stop in [(0.65, 1.3), (1.7, 2.35), (3.65, 4.3), (4.7, 5.35), (6.65, 7.15)]:
             arrow(axes, (start, i), (stop, i), colour="black", lw=1.5)
     for x, name, passes in [(1.5, "f", ("nothing", "psum")), (4.5, "g", ("psum", "nothing"))]:
@@ -112,13 +118,11 @@ def split_layer(devices: int = 3) -> Picture:
         axes.text(x, devices + 0.45, passes[1], ha="center", color=_BACKWARD, fontsize=10)
     axes.text(-1.7, devices - 0.05, "forward →", color=_FORWARD, fontsize=10)
     axes.text(-1.7, devices + 0.45, "backward ←", color=_BACKWARD, fontsize=10)
-    axes.set(xlim=(-1.75, 8.55), ylim=(devices + 0.6, -0.6))
-    axes.set_axis_off()
-    key = [
-        Patch(label="a copy: the same on every device", **_COPY),
+    legend = [
+        Patch(label="a copy: the same on every device", **_REPLICATED),
         Patch(label="a device's own, in its colour", facecolor=device_colour(0)),
     ]
-    figure.legend(handles=key, loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    figure.legend(handles=legend, loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     return Picture(
         figure,
         "Every device has a copy of h, which passes f into the device's own branch. Then g adds up "
@@ -127,9 +131,9 @@ def split_layer(devices: int = 3) -> Picture:
     )
 
 
-def _box(axes: Any, centre: _Point, size: _Point, label: str, **look: Any) -> None:
+def _box(axes: Any, centre: Point, size: Size, text: str, **style: Any) -> None:
     corner = centre[0] - size[0] / 2, centre[1] - size[1] / 2
-    axes.add_patch(Rectangle(corner, *size, **look))
-    clear = {"facecolor": GREY, "edgecolor": "none", "pad": 0.6} if "hatch" in look else None
-    ink = ink_on(look["facecolor"])
-    axes.text(*centre, label, ha="center", va="center", fontsize=9, color=ink, bbox=clear)
+    rectangle(axes, corner, size, **style)
+    background = {"facecolor": GREY, "edgecolor": "none", "pad": 0.6} if "hatch" in style else None
+    colour = text_colour(style["facecolor"])
+    label(axes, centre, text, color=colour, bbox=background)

@@ -25,13 +25,13 @@ def curves(
     With `per_device`, series `i` takes the colour of device `i`.
     """
     figure, axes = canvas()
-    whole_numbers = True
+    integer_x = True
     for i, (label, values) in enumerate(series.items()):
         if isinstance(values, Mapping):
             xs, values = list(values), list(values.values())
         else:
             xs = list(range(1, len(values) + 1) if x is None else x)
-        whole_numbers &= np.issubdtype(np.asarray(xs).dtype, np.integer)
+        integer_x &= np.issubdtype(np.asarray(xs).dtype, np.integer)
         axes.plot(
             xs,
             np.asarray(values),
@@ -44,7 +44,7 @@ def curves(
     axes.set(title=title, xlabel=xlabel, ylabel=ylabel, yscale="log" if logy else "linear")
     if logx:
         axes.set_xscale("log")
-    elif whole_numbers:
+    elif integer_x:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     if len(series) > 1:
@@ -60,12 +60,12 @@ def bars(
     xlabel: str,
     stacked: bool = False,
 ) -> Picture:
-    """A row for each label, with one horizontal bar a series, side by side or stacked."""
-    lanes = 1 if stacked else len(series)
-    figure, axes = canvas(size=(7.0, 1.4 + len(labels) * (0.14 + 0.22 * lanes)))
-    rows, left, height = np.arange(len(labels)), np.zeros(len(labels)), 0.8 / lanes
+    """A row for each label, with a horizontal bar for each series, side by side or stacked."""
+    bars_per_row = 1 if stacked else len(series)
+    figure, axes = canvas(size=(7.0, 1.4 + len(labels) * (0.14 + 0.22 * bars_per_row)))
+    rows, left, height = np.arange(len(labels)), np.zeros(len(labels)), 0.8 / bars_per_row
     for i, (name, values) in enumerate(series.items()):
-        offset = 0 if stacked else (i - (lanes - 1) / 2) * height
+        offset = 0 if stacked else (i - (bars_per_row - 1) / 2) * height
         drawn = axes.barh(
             rows + offset, values, height, left, label=name, color=series_colour(i), ec="white"
         )

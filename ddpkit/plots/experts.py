@@ -1,4 +1,4 @@
-"""Pictures of a mixture of experts: the router, the buffers, the load, and the all-to-all."""
+"""Lesson 21's figures: a mixture of experts' router, buffers, loads and all-to-all."""
 
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
@@ -13,7 +13,7 @@ _USED, _DROPPED, _FAINT = series_colour(0), series_colour(3), "#666666"
 
 
 def layer(probs: Any, chosen: Sequence[int]) -> Picture:
-    """One token's way through the layer, given its probabilities and the experts that it chose."""
+    """One token's path through the layer, given the router's probabilities and its top experts."""
     probs, picked = np.asarray(probs), [int(expert) for expert in chosen]
     height = 0.55 * len(probs) + 0.55
     middle = height / 2 + 0.15
@@ -42,7 +42,7 @@ def layer(probs: Any, chosen: Sequence[int]) -> Picture:
 
 
 def buffers(chosen: Any, slots: Any, experts: int, capacity: int) -> Picture:
-    """Each expert's queue of tokens, cut off at `capacity`. `chosen` and `slots` are `(T, k)`."""
+    """Each expert's buffer of tokens, up to `capacity`. `chosen` and `slots` are `(T, k)`."""
     chosen, slots = np.asarray(chosen), np.asarray(slots)
     height, pitch = 0.45 * experts + 0.85, 5.6 / len(chosen)
     figure, axes = sheet(height, f"The experts' buffers, with a capacity of {capacity}")
@@ -64,12 +64,12 @@ def buffers(chosen: Any, slots: Any, experts: int, capacity: int) -> Picture:
 
     dropped = int((slots >= capacity).sum())
     empty = experts * capacity - (slots.size - dropped)
-    key = {
+    legend = {
         f"kept: {slots.size - dropped}": _USED,
         f"dropped: {dropped}": _DROPPED,
         f"empty: {empty}": "white",
     }
-    for i, (text, colour) in enumerate(key.items()):
+    for i, (text, colour) in enumerate(legend.items()):
         box(axes, (1.6 + 1.6 * i, height - 0.2), (0.18, 0.18), colour=colour)
         label(axes, (1.77 + 1.6 * i, height - 0.2), text, ha="left")
     return Picture(
@@ -84,11 +84,11 @@ def loads(runs: Mapping[str, Any]) -> Picture:
     steps, layers, experts = np.shape(next(iter(runs.values())))
     size = 7.0, 1.0 + 1.55 * len(runs)
     figure, grid = canvas(len(runs), layers, size, squeeze=False, sharex=True, sharey=True)
-    look = {"aspect": "auto", "interpolation": "nearest", "cmap": "RdBu_r", "vmin": -2, "vmax": 2}
+    style = {"aspect": "auto", "interpolation": "nearest", "cmap": "RdBu_r", "vmin": -2, "vmax": 2}
     for row, (name, load) in zip(grid, runs.items(), strict=True):
-        doublings = np.log2(np.maximum(experts * np.asarray(load), 0.25))
+        log2_load = np.log2(np.maximum(experts * np.asarray(load), 0.25))
         for i, axes in enumerate(row):
-            image = axes.imshow(doublings[:, i].T, extent=(0, steps, experts - 0.5, -0.5), **look)
+            image = axes.imshow(log2_load[:, i].T, extent=(0, steps, experts - 0.5, -0.5), **style)
             axes.set_title(f"{name}: layer {i}", size=10)
         row[0].set(ylabel="expert", yticks=range(experts))
         row[0].tick_params(labelsize=9)
@@ -101,12 +101,15 @@ def loads(runs: Mapping[str, Any]) -> Picture:
 
 
 def drops(cases: Mapping[str, tuple[Any, int]]) -> Picture:
-    """For each case, the share of each token's choices that was dropped, and the batch's pieces."""
+    """A heat map for each case, of the fraction of each token's choices that was dropped.
+
+    A case is those fractions and the number of groups into which the batch was split.
+    """
     figure, (row,) = canvas(1, len(cases), (7.0, 2.7), squeeze=False, sharey=True)
-    for axes, (name, (dropped, pieces)) in zip(row, cases.items(), strict=True):
+    for axes, (name, (dropped, groups)) in zip(row, cases.items(), strict=True):
         axes.imshow(dropped, cmap="Oranges", vmin=0, vmax=1, aspect="auto")
-        for piece in range(1, pieces):
-            axes.axhline(piece * len(dropped) / pieces - 0.5, color="black", linewidth=1)
+        for group in range(1, groups):
+            axes.axhline(group * len(dropped) / groups - 0.5, color="black", linewidth=1)
         axes.set_title(name, size=10)
         axes.set(xlabel="token", xticks=[], yticks=range(len(dropped)))
     row[0].set_ylabel("window")
@@ -116,7 +119,7 @@ def drops(cases: Mapping[str, tuple[Any, int]]) -> Picture:
 
 
 def exchange(before: Any, after: Any) -> Picture:
-    """Buffers on each device around an all-to-all. Each is numbered 10 × its home + its expert."""
+    """The buffers before and after an all-to-all. Each is numbered 10 × source device + expert."""
     before, after = np.asarray(before), np.asarray(after)
     devices, count = before.shape
     height, pitch = 0.42 * devices + 0.9, 2.4 / count
@@ -124,17 +127,17 @@ def exchange(before: Any, after: Any) -> Picture:
     for left, heading, held in [(0.9, "at home", before), (4.45, "at the experts", after)]:
         label(axes, (left + 1.2, 0.18), heading, weight="bold")
         for (device, i), number in np.ndenumerate(held):
-            home, expert = divmod(int(number), 10)
+            source, expert = divmod(int(number), 10)
             at = left + pitch * (i + 0.5), 0.55 + 0.42 * device
-            box(axes, at, (pitch, 0.32), str(expert), device_colour(home))
+            box(axes, at, (pitch, 0.32), str(expert), device_colour(source))
     for device in range(devices):
         label(axes, (0.48, 0.55 + 0.42 * device), f"device {device}")
     middle = 0.34 + 0.21 * devices
     for y, text, start, end in [(-0.25, "to_experts", 3.4, 4.35), (0.45, "to_home", 4.35, 3.4)]:
         arrow(axes, (start, middle + y), (end, middle + y))
         label(axes, (3.875, middle + y - 0.15), text)
-    key = "Colour: the device that the tokens come from.    Number: the expert that they chose."
-    label(axes, (3.5, height - 0.25), key)
+    caption = "Colour: the device that the tokens come from.    Number: the expert that they chose."
+    label(axes, (3.5, height - 0.25), caption)
     return Picture(
         figure,
         f"At home, each of {devices} devices has a buffer of its own tokens for every expert. "

@@ -1,12 +1,11 @@
-"""Lesson 24's pictures: images, a vision transformer, a card's memory, and a run that is killed."""
+"""Lesson 24's figures: images, a vision transformer, GPU memory, and a resumed run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.patches import Rectangle
 
-from ddpkit.plots.marks import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, rectangle, sheet
 from ddpkit.plots.style import Picture, canvas, series_colour
 
 _COLUMNS = 10
@@ -19,20 +18,20 @@ def gallery(images: np.ndarray, captions: Sequence[str], *, title: str) -> Pictu
     for i, (image, caption) in enumerate(zip(images, captions, strict=True)):
         row, column = divmod(i, _COLUMNS)
         left, top = 0.1 + 0.69 * column, 0.05 + 0.9 * row
-        _draw(axes, image, (left, top), 0.58, np.max(images))
+        _draw_image(axes, image, (left, top), 0.58, np.max(images))
         label(axes, (left + 0.29, top + 0.71), caption)
     return Picture(figure, f"{title}. Small grey images in rows, each above its caption.")
 
 
 def vision_transformer(image: np.ndarray) -> Picture:
-    """One square image's way from four patches to its scores."""
+    """The path of one square image from four patches to its class scores."""
     figure, axes = sheet(2.75, "A vision transformer")
-    half, darkest = len(image) // 2, image.max()
+    half, max_value = len(image) // 2, image.max()
     for i, (row, column) in enumerate(np.ndindex(2, 2)):
         patch = image[row * half :, column * half :][:half, :half]
         y, colour = 0.65 + 0.48 * i, series_colour(i)
-        _draw(axes, patch, (0.15 + 0.52 * column, 0.86 + 0.52 * row), 0.48, darkest, colour)
-        _draw(axes, patch, (1.65, y - 0.19), 0.38, darkest, colour)
+        _draw_image(axes, patch, (0.15 + 0.52 * column, 0.86 + 0.52 * row), 0.48, max_value, colour)
+        _draw_image(axes, patch, (1.65, y - 0.19), 0.38, max_value, colour)
         arrow(axes, (2.08, y), (2.4, y))
         box(axes, (2.8, y), (0.8, 0.24), f"token {i}", colour)
         arrow(axes, (3.2, y), (3.55, y))
@@ -59,14 +58,14 @@ def vision_transformer(image: np.ndarray) -> Picture:
 def against_the_card(
     rows: Mapping[str, Sequence[float]], parts: Sequence[str], memory_gb: float, *, title: str
 ) -> Picture:
-    """For each row a stacked bar of its `parts`, in gigabytes, beside one card's memory."""
+    """For each row a stacked bar of its `parts`, in gigabytes, against one GPU's memory."""
     figure, axes = canvas(size=(7.0, 1.5 + 0.45 * len(rows)))
     ends = np.zeros(len(rows))
     for i, (part, sizes) in enumerate(zip(parts, np.transpose([*rows.values()]), strict=True)):
         bars = axes.barh([*rows], sizes, 0.6, ends, label=part, color=series_colour(i))
         ends = ends + sizes
-    backing = {"fc": "white", "lw": 0, "pad": 1}
-    axes.bar_label(bars, [f"{end:.1f}" for end in ends], padding=3, size=9, bbox=backing)
+    background = {"fc": "white", "lw": 0, "pad": 1}
+    axes.bar_label(bars, [f"{end:.1f}" for end in ends], padding=3, size=9, bbox=background)
     axes.axvline(memory_gb, color="black", linestyle="--", label="the card's memory")
     axes.set(xlabel="GB on one GPU", xlim=(0, 1.13 * max(memory_gb, *ends)))
     axes.tick_params(labelsize=9)
@@ -80,22 +79,22 @@ def against_the_card(
 
 
 def kill_and_resume(steps: int, *, saved: int, killed: int) -> Picture:
-    """The steps that a killed process took, above those of the one that resumes."""
+    """The steps that a killed process took, above the steps of the process that resumes."""
     figure, axes = sheet(2.15, "One run, two processes")
 
     def x(step: float) -> float:
         return 1.1 + 5.6 * step / steps
 
-    def stretch(y: float, start: int, stop: int, text: str, colour: int) -> None:
+    def draw_steps(y: float, start: int, stop: int, text: str, colour: int) -> None:
         size = (x(stop) - x(start), 0.36)
         box(axes, (x((start + stop) / 2), y), size, text, series_colour(colour))
 
     for y, name in [(0.45, "first\nprocess"), (1.05, "disk"), (1.65, "second\nprocess")]:
         label(axes, (0.5, y), name, weight="bold")
-    stretch(0.45, 0, saved, "kept", 0)
-    stretch(0.45, saved, killed, "lost", 3)
-    stretch(1.65, saved, killed, "done again", 1)
-    stretch(1.65, killed, steps, "new", 0)
+    draw_steps(0.45, 0, saved, "kept", 0)
+    draw_steps(0.45, saved, killed, "lost", 3)
+    draw_steps(1.65, saved, killed, "done again", 1)
+    draw_steps(1.65, killed, steps, "new", 0)
     label(axes, (x(killed) + 0.08, 0.45), "SIGKILL", ha="left", weight="bold")
     box(axes, (x(saved), 1.05), (1.3, 0.3), f"checkpoint {saved}")
     arrow(axes, (x(saved), 0.63), (x(saved), 0.9))
@@ -109,18 +108,24 @@ def kill_and_resume(steps: int, *, saved: int, killed: int) -> Picture:
     return Picture(figure, alt)
 
 
-def _draw(
+def _draw_image(
     axes: Any,
     image: np.ndarray,
     corner: tuple[float, float],
     side: float,
-    darkest: float,
+    max_value: float,
     frame: str | None = None,
 ) -> None:
     left, top = corner
     extent = (left, left + side, top + side, top)
     axes.imshow(
-        image, "gray_r", vmin=0, vmax=darkest, extent=extent, aspect="auto", interpolation="nearest"
+        image,
+        "gray_r",
+        vmin=0,
+        vmax=max_value,
+        extent=extent,
+        aspect="auto",
+        interpolation="nearest",
     )
     edge: dict[str, Any] = {"ec": frame, "lw": 2} if frame else {"ec": "#888888", "lw": 0.8}
-    axes.add_patch(Rectangle(corner, side, side, fill=False, **edge))
+    rectangle(axes, corner, (side, side), fill=False, **edge)

@@ -90,11 +90,11 @@ _NOTE = "This figure has controls. To get them, run its cell or trust the notebo
 class Explorer:
     """An interactive figure. It shows itself as the last line of a notebook cell."""
 
-    picture: Picture  # the state that it starts in
+    picture: Picture  # the initial state
     alt: str
     controls: list[dict[str, Any]]
-    captions: list[str]  # one a state; the last control varies fastest
-    images: list[str]  # likewise, as data addresses
+    captions: list[str]  # one for each state; the last control varies fastest
+    images: list[str]  # one data URL for each state, in the same order
 
     def __repr__(self) -> str:
         return f"<Explorer: {self.alt}>"
@@ -108,11 +108,11 @@ class Explorer:
         ]
         width = round(self.picture.figure.get_figwidth() * DPI) + 22  # with padding and border
         data = {"controls": self.controls, "states": states, "images": distinct, "width": width}
-        as_text = json.dumps(data).replace("<", "\\u003c")  # so that no label can end the script
+        data_json = json.dumps(data).replace("<", "\\u003c")  # Now no label can end the script.
         page = (
             f'<div class="ddpkit-explorer">{bundle["text/html"]}'
             f"<p>{html.escape(self.picture.alt)}</p><small>{_NOTE}</small>"
-            f'<script type="application/json">{as_text}</script></div><script>{_SCRIPT}</script>'
+            f'<script type="application/json">{data_json}</script></div><script>{_SCRIPT}</script>'
         )
         return bundle | {"text/html": page, "text/plain": repr(self)}, metadata
 
@@ -141,29 +141,29 @@ def explorer(
     for values in itertools.product(*choices.values()):
         picture = draw(*values)
         captions.append(picture.alt)
-        images.append(_data_address(picture))
+        images.append(_data_url(picture))
         if values == tuple(first.values()):
             shown = picture
-    described = [
+    control_specs = [
         {
             "label": label,
-            "values": [_text(value) for value in values],
+            "values": [_format_value(value) for value in values],
             "slider": all(isinstance(value, Real) for value in values),
             "start": values.index(first[label]),
         }
         for label, values in choices.items()
     ]
-    return Explorer(shown, alt, described, captions, images)
+    return Explorer(shown, alt, control_specs, captions, images)
 
 
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, Integral):
         return f"{int(value):,}"
     return f"{value:g}" if isinstance(value, Real) else str(value)
 
 
-def _data_address(picture: Picture) -> str:
-    """Lossless WebP: the same pixels as the PNG, in less than half the bytes."""
+def _data_url(picture: Picture) -> str:
+    """Encode the picture as lossless WebP, which has a PNG's pixels in under half the bytes."""
     buffer = io.BytesIO()
     picture.figure.savefig(buffer, format="webp", dpi=DPI, pil_kwargs={"lossless": True})
     return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""Pictures of a linear model: its numbers, its gradients, its fit and its way down the loss."""
+"""Charts of a linear model: its parameters, its gradients, its fit and its loss surface."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,14 @@ from typing import Any
 import numpy as np
 
 from ddpkit.plots.marks import arrow
-from ddpkit.plots.style import Picture, canvas, device_colour, ink_on, series_colour
+from ddpkit.plots.style import Picture, canvas, device_colour, series_colour, text_colour
 
-BESIDE = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": 9}
+_LEGEND_AT_RIGHT = {
+    "frameon": False,
+    "loc": "center left",
+    "bbox_to_anchor": (1, 0.5),
+    "fontsize": 9,
+}
 
 
 def matrices(arrays: Mapping[str, Any], *, title: str, rows: str, columns: str) -> Picture:
@@ -20,9 +25,9 @@ def matrices(arrays: Mapping[str, Any], *, title: str, rows: str, columns: str) 
     for panel, (name, grid) in zip(panels[0], grids.items(), strict=True):
         image = panel.imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
         for (row, column), value in np.ndenumerate(grid):
-            ink = ink_on(image.to_rgba(np.array(value)))
-            text = f"{value + 0.0:.3g}"  # adding zero turns -0 into 0
-            panel.text(column, row, text, ha="center", va="center", color=ink)
+            colour = text_colour(image.to_rgba(np.array(value)))
+            text = f"{value + 0.0:.3g}"  # Adding zero turns -0 into 0.
+            panel.text(column, row, text, ha="center", va="center", color=colour)
         panel.set(xticks=range(grid.shape[1]), yticks=range(len(grid)), xlabel=columns, ylabel=rows)
         panel.set_title(name, size=10)
     figure.suptitle(title)
@@ -32,12 +37,12 @@ def matrices(arrays: Mapping[str, Any], *, title: str, rows: str, columns: str) 
 def arrows(
     parts: Any, whole: Any, *, title: str, xlabel: str, ylabel: str, per_device: bool = False
 ) -> Picture:
-    """The `(k, 2)` gradients of single points (or devices), and the `(2,)` one of their batch."""
+    """The gradients of single examples (or devices), `(k, 2)`, and of their batch, `(2,)`."""
     figure, axes = canvas(size=(7.0, 4.0))
 
     def gradient(tip: np.ndarray, colour: str, width: float, label: str) -> None:
         arrow(axes, (0, 0), (tip[0], tip[1]), colour=colour, lw=width)
-        axes.plot([0, tip[0]], [0, tip[1]], alpha=0)  # an annotation does not widen the axes
+        axes.plot([0, tip[0]], [0, tip[1]], alpha=0)  # An arrow alone does not widen the axes.
         axes.plot([], [], color=colour, linewidth=width, label=label)
 
     for i, tip in enumerate(np.asarray(parts)):
@@ -48,7 +53,7 @@ def arrows(
     gradient(np.asarray(whole), "black", 2.5, "whole batch")
     axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
     axes.grid(alpha=0.25)
-    axes.legend(**BESIDE)
+    axes.legend(**_LEGEND_AT_RIGHT)
     part = "device" if per_device else "point"
     return Picture(figure, f"{title}. An arrow for each {part}, and a bold one for the batch.")
 
@@ -69,11 +74,11 @@ def fit(
     else:
         axes.scatter(x, y, s=12, color="grey", alpha=0.6, lw=0)
     ends = [x.argmin(), x.argmax()]
-    for name, style in _styles(lines).items():
+    for name, style in _line_styles(lines).items():
         axes.plot(x.ravel()[ends], np.ravel(lines[name])[ends], label=name, **style)
     axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
     if lines or x.ndim == 3:
-        axes.legend(**BESIDE)
+        axes.legend(**_LEGEND_AT_RIGHT)
     return Picture(figure, f"{title}. Points of {ylabel} against {xlabel}.")
 
 
@@ -91,17 +96,17 @@ def descent(x: Any, y: Any, paths: Mapping[str, Any], *, title: str) -> Picture:
     levels = np.geomspace(loss.min() + 0.002 * np.ptp(loss), loss.max(), 10)[:-1]
     contours = axes.contour(slope, intercept, loss, levels, colors="darkgrey", linewidths=0.6)
     axes.clabel(contours, fmt="%.2g", fontsize=7)
-    for name, style in _styles(paths).items():
+    for name, style in _line_styles(paths).items():
         axes.plot(*np.transpose(paths[name]), marker=".", markersize=4, label=name, **style)
     axes.plot(*best, "*", color="white", markeredgecolor="black", markersize=13, label="best fit")
     axes.plot([], [], color="darkgrey", linewidth=0.6, label="equal loss")
     axes.set(title=title, xlabel="slope w", ylabel="intercept b")
-    axes.legend(**BESIDE)
+    axes.legend(**_LEGEND_AT_RIGHT)
     return Picture(figure, f"{title}. Paths of slope and intercept over contours of the loss.")
 
 
-def _styles(lines: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """A line named "device 3" has that device's colour; the first other one is dashed black."""
+def _line_styles(lines: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """A line named "device 3" has that device's colour. The first other line is dashed black."""
     styles: dict[str, dict[str, Any]] = {}
     others = 0
     for name in lines:

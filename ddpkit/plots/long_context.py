@@ -1,28 +1,25 @@
-"""Lesson 20's pictures: tiles of the scores, the ring, and the other ways to cut a sequence."""
-
-from typing import Any
+"""Lesson 20's figures: tiled attention, ring attention, Ulysses and sequence parallelism."""
 
 import numpy as np
-from matplotlib.patches import Rectangle
 
-from ddpkit.plots.marks import Point, arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, rectangle, sharded_array, sheet
 from ddpkit.plots.style import GREY, Picture, device_colour, series_colour
 
 _DONE = "#BBBBBB"
 
 
 def tiles(chunks: int) -> Picture:
-    """The causal table of scores in tiles, with one row of them part of the way through."""
+    """The causal attention matrix in tiles, with one row of tiles partly computed."""
     figure, axes = sheet(3.2, "The table of scores, a tile at a time")
     left, top, side, row = 0.75, 0.35, 2.7 / chunks, chunks - 2
     for i, j in np.ndindex(chunks, chunks):
         x, y = left + j * side, top + i * side
         colour = series_colour(1 if j == 2 else 5) if i == row else _DONE
         if j < i:
-            axes.add_patch(Rectangle((x, y), side, side, fc=colour, lw=0))
+            rectangle(axes, (x, y), (side, side), fc=colour, lw=0)
         elif j == i:
             axes.fill([x, x, x + side], [y, y + side, y + side], color=colour, lw=0)
-        axes.add_patch(Rectangle((x, y), side, side, fill=False, ec="#444444", lw=0.6))
+        rectangle(axes, (x, y), (side, side), fill=False, ec="#444444", lw=0.6)
     label(axes, (left + 1.35, top - 0.17), "keys, in chunks")
     label(axes, (left - 0.2, top + 1.35), "queries, in chunks", rotation=90)
     y = top + (row + 0.5) * side
@@ -48,7 +45,7 @@ def ring_steps(seen: np.ndarray, backward: bool = False) -> Picture:
     """Whose keys each device has at each step. `seen` is `(devices, steps)`."""
     n = len(seen)
     owners = np.column_stack([seen, np.roll(seen[:, -1], 1)]) if backward else seen
-    stays, travels = ("q, d_q", "k, v, d_k, d_v") if backward else ("q", "k, v")
+    local, passed = ("q, d_q", "k, v, d_k, d_v") if backward else ("q", "k, v")
     title = "The backward ring" if backward else "The forward ring"
     figure, axes = sheet(1.05 + 0.62 * owners.shape[1], f"{title}: a colour is a shard of tokens")
     pitch = 5.8 / n
@@ -56,13 +53,13 @@ def ring_steps(seen: np.ndarray, backward: bool = False) -> Picture:
     for device, row in enumerate(owners):
         x = 0.95 + pitch * (device + 0.5)
         label(axes, (x, 0.12), f"device {device}")
-        box(axes, (x, 0.45), (0.85 * pitch, 0.3), f"{stays} of {device}", device_colour(device))
+        box(axes, (x, 0.45), (0.85 * pitch, 0.3), f"{local} of {device}", device_colour(device))
         for step, owner in enumerate(row):
             y, colour = 1.05 + 0.62 * step, device_colour(owner)
-            box(axes, (x, y), (0.9 * pitch, 0.3), f"{travels} of {owner}", colour)
+            box(axes, (x, y), (0.9 * pitch, 0.3), f"{passed} of {owner}", colour)
             if device == 0:
                 label(axes, (0.4, y), f"step {step}" if step < n else "home")
-            if step and device == 0:  # round the back of the ring
+            if step and device == 0:  # The ring wraps around from the last device.
                 arrow(axes, (x + (n - 1) * pitch, y - 0.47), (6.9, y - 0.33))
                 arrow(axes, (0.85, y - 0.33), (x - 0.2, y - 0.16))
             elif step:
@@ -71,21 +68,22 @@ def ring_steps(seen: np.ndarray, backward: bool = False) -> Picture:
     label(axes, (3.5, 0.85 + 0.62 * owners.shape[1]), "The last device sends to device 0.")
     return Picture(
         figure,
-        f"{title}. Each device keeps its {stays}, while {travels} move one device on at each "
+        f"{title}. Each device keeps its {local}, while {passed} move one device on at each "
         f"step. Device 0 has those of devices {', '.join(map(str, owners[0]))} in turn.",
     )
 
 
 def ring_work(log: np.ndarray, order: np.ndarray, seen: np.ndarray, step: int) -> Picture:
-    """The tiles of one step, in the table and along each device's time.
+    """The tiles of one ring step, in the attention matrix and on each device's timeline.
 
-    The chunks were dealt in `order`, two to a device. `log[device, step, i, j]` says whether its
-    chunk `i` was scored against the visitor's chunk `j`, and `seen` is as for `ring_steps`.
+    The chunks are assigned in `order`, two to a device. `log[device, step, i, j]` says whether the
+    device scored its query chunk `i` against the received key chunk `j`. `seen` is as for
+    `ring_steps`.
     """
-    n, done = len(seen), log.sum(axis=(2, 3))
-    owner, half = np.divmod(np.argsort(order), 2)  # of each chunk of the text
-    when = np.argsort(seen, axis=1)[owner[:, None], owner]
-    ran = log[owner[:, None], when, half[:, None], half]
+    n, tile_counts = len(seen), log.sum(axis=(2, 3))
+    owner, half = np.divmod(np.argsort(order), 2)  # Both are indexed by chunk of the sequence.
+    step_of_tile = np.argsort(seen, axis=1)[owner[:, None], owner]
+    computed = log[owner[:, None], step_of_tile, half[:, None], half]
 
     figure, axes = sheet(3.3, f"Step {step} of the ring (counted as it ran)")
     left, top, side = 0.65, 0.6, 2.55 / (2 * n)
@@ -96,20 +94,20 @@ def ring_work(log: np.ndarray, order: np.ndarray, seen: np.ndarray, step: int) -
         box(axes, (left + middle, top - 0.2), (side, 0.22), str(device), colour)
         box(axes, (left - 0.2, top + middle), (0.22, side), str(device), colour)
         for j in range(2 * n):
-            shade = "white" if not ran[i, j] or when[i, j] > step else _DONE
-            shade = colour if ran[i, j] and when[i, j] == step else shade
-            edge = "#444444" if ran[i, j] else "#EEEEEE"
+            shade = "white" if not computed[i, j] or step_of_tile[i, j] > step else _DONE
+            shade = colour if computed[i, j] and step_of_tile[i, j] == step else shade
+            edge = "#444444" if computed[i, j] else "#EEEEEE"
             corner = left + j * side, top + i * side
-            axes.add_patch(Rectangle(corner, side, side, fc=shade, ec=edge, zorder=1 + ran[i, j]))
+            rectangle(axes, corner, (side, side), fc=shade, ec=edge, zorder=1 + computed[i, j])
 
-    starts, unit, lane = np.append(0, done.max(axis=0).cumsum()), 2.7 / (4 * n - 1), 1.8 / n
+    starts, unit, lane = np.append(0, tile_counts.max(axis=0).cumsum()), 2.7 / (4 * n - 1), 1.8 / n
     label(axes, (5.45, 0.1), "time, in tiles: a gap is a wait")
     for device, s in np.ndindex(n, n):
         y = top + device * lane
         if s == 0:
             label(axes, (3.75, y + 0.35 * lane), f"device {device}")
         colour = device_colour(device) if s == step else _DONE if s < step else "white"
-        for tile in range(done[device, s]):
+        for tile in range(tile_counts[device, s]):
             x = 4.1 + (starts[s] + tile + 0.5) * unit
             box(axes, (x, y + 0.35 * lane), (unit, 0.7 * lane), colour=colour)
     for start in starts:
@@ -118,18 +116,18 @@ def ring_work(log: np.ndarray, order: np.ndarray, seen: np.ndarray, step: int) -
     label(axes, (5.2, 3.0), "Coloured: this step. Grey: done. White: to come.")
     return Picture(
         figure,
-        f"In step {step} the devices compute {', '.join(map(str, done[:, step]))} tiles. The whole "
-        f"ring takes the time of {starts[-1]}, and is busy for "
-        f"{done.sum() / n / starts[-1]:.0%} of it.",
+        f"In step {step} the devices compute {', '.join(map(str, tile_counts[:, step]))} tiles. "
+        f"The whole ring takes the time of {starts[-1]}, and is busy for "
+        f"{tile_counts.sum() / n / starts[-1]:.0%} of it.",
     )
 
 
 def heads_for_tokens(devices: int) -> Picture:
-    """An array of heads by tokens, cut one way outside attention and the other way inside."""
+    """Ulysses: arrays are sharded by token outside attention, and by head inside it."""
     figure, axes = sheet(2.45, "Ulysses: two changes of cut")
     for i, name in enumerate(["q, k and v", "attend", "the results"]):
         x = 1.15 + 2.45 * i
-        _cut(axes, (x, 1.15), (1.35, 1.35), devices, by_rows=i == 1)
+        sharded_array(axes, (x, 1.15), (1.35, 1.35), devices, by_rows=i == 1)
         label(axes, (x, 0.28), name, size=10)
         label(axes, (x, 1.97), "tokens")
         label(axes, (x - 0.8, 0.7), "heads", rotation=90)
@@ -147,39 +145,30 @@ def heads_for_tokens(devices: int) -> Picture:
 def sequence_block(devices: int) -> Picture:
     """Half a block under tensor parallelism, without and with sequence parallelism."""
     figure, axes = sheet(3.55, "Half a block: in each array, a row is a token")
-    forms = {
+    variants = {
         "Tensor parallelism": ("f: nothing", "g: all-reduce"),
         "With sequence parallelism": ("all-gather", "reduce-scatter"),
     }
-    for i, (name, (enter, leave)) in enumerate(forms.items()):
+    for i, (name, (enter, leave)) in enumerate(variants.items()):
         y = 0.85 + 1.75 * i
         label(axes, (0.1, y - 0.68), name, ha="left", size=10, weight="bold")
-        for x, what in ((0.65, "h and its norm"), (6.35, "h + the result")):
+        for x, text in ((0.65, "h and its norm"), (6.35, "h + the result")):
             if i:
-                _cut(axes, (x, y), (0.8, 0.9), devices, by_rows=True)
+                sharded_array(axes, (x, y), (0.8, 0.9), devices, by_rows=True)
             else:
                 box(axes, (x, y), (0.8, 0.9), "a copy", GREY)
-            label(axes, (x, y + 0.62), what)
-        _cut(axes, (2.6, y), (1.0, 0.9), devices, by_rows=False)
+            label(axes, (x, y + 0.62), text)
+        sharded_array(axes, (2.6, y), (1.0, 0.9), devices, by_rows=False)
         label(axes, (2.6, y + 0.62), "heads, or the wide part")
         for device in range(devices):
             shift = 0.24 * (device / max(devices - 1, 1) - 0.5)
             box(axes, (4.3 + shift, y + shift), (0.7, 0.7), colour=device_colour(device))
         label(axes, (4.3, y + 0.62), "partial sums")
-        for start, end, what in ((1.1, 2.05, enter), (3.15, 3.78, ""), (4.82, 5.9, leave)):
+        for start, end, text in ((1.1, 2.05, enter), (3.15, 3.78, ""), (4.82, 5.9, leave)):
             arrow(axes, (start, y), (end, y))
-            label(axes, ((start + end) / 2, y - 0.17), what)
+            label(axes, ((start + end) / 2, y - 0.17), text)
     return Picture(
         figure,
         "Under tensor parallelism h is a copy before f and after g. With sequence parallelism it "
         "is cut by tokens there: an all-gather replaces f, and a reduce-scatter replaces g.",
     )
-
-
-def _cut(axes: Any, at: Point, size: Point, devices: int, by_rows: bool) -> None:
-    (x, y), (width, height) = at, size
-    for i in range(devices):
-        offset = (i + 0.5) / devices - 0.5
-        centre = (x, y + offset * height) if by_rows else (x + offset * width, y)
-        piece = (width, height / devices) if by_rows else (width / devices, height)
-        box(axes, centre, piece, str(i), device_colour(i))

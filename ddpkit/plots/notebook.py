@@ -1,4 +1,4 @@
-"""Have a notebook draw the reports that it shows. They know nothing of pictures themselves."""
+"""Make a notebook draw each traffic report, so that `costs` need not import `plots`."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ def draw_reports() -> None:
     from IPython import get_ipython
 
     if shell := get_ipython():
-        showing = shell.display_formatter.ipython_display_formatter
-        showing.for_type_by_name("ddpkit.costs.messages", "Traffic", _show_traffic)
+        formatter = shell.display_formatter.ipython_display_formatter
+        formatter.for_type_by_name("ddpkit.costs.messages", "Traffic", _show_traffic)
 
 
 def _show_traffic(report: Any) -> None:

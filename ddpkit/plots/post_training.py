@@ -1,23 +1,23 @@
-"""Pictures of post-training: its stages, the KV cache, two layouts, and actors with a learner."""
+"""Lesson 23's figures: post-training's stages, the KV cache, resharding and the actor loop."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ddpkit.plots.marks import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, sharded_array, sheet
 from ddpkit.plots.style import (
     GREY,
     LINE_STYLES,
     Picture,
     canvas,
     device_colour,
-    ink_on,
     series_colour,
+    text_colour,
 )
 
 _OLD, _NEW = series_colour(5), series_colour(1)
-_SHOWN = 18  # the length of a timeline, in updates' time
+_TIME_SHOWN = 18  # A timeline is as long as this many updates.
 
 
 def three_stages() -> Picture:
@@ -65,8 +65,8 @@ def kv_cache(words: Sequence[str], prompt: int, decoded: int) -> Picture:
             box(axes, (x, y), (xs[1] - xs[0], 0.4), words[slot] if slot < stop else "", colour)
         arrow(axes, (5.85, y), (6.1, y))
         label(axes, (6.4, y), words[stop])
-    key = ((0.5, _NEW, "computed in this pass"), (2.7, _OLD, "read from the cache"))
-    for x, colour, meaning in (*key, (4.8, "white", "empty, and masked")):
+    legend = ((0.5, _NEW, "computed in this pass"), (2.7, _OLD, "read from the cache"))
+    for x, colour, meaning in (*legend, (4.8, "white", "empty, and masked")):
         box(axes, (x, bottom - 0.05), (0.2, 0.2), colour=colour)
         label(axes, (x + 0.18, bottom - 0.05), meaning, ha="left")
     alt = (
@@ -77,7 +77,7 @@ def kv_cache(words: Sequence[str], prompt: int, decoded: int) -> Picture:
 
 
 def two_layouts(devices: int) -> Picture:
-    """How each kind of array lies for learning and for generating, and the move between."""
+    """How each parameter is sharded for training and for generation, and how it is resharded."""
     figure, axes = sheet(3.25, "One model, two layouts")
     label(axes, (0.75, 0.85), "Learning\n(ZeRO-3)", size=10, weight="bold")
     label(axes, (0.75, 2.45), "Generating\n(tensor\nparallel)", size=10, weight="bold")
@@ -86,19 +86,15 @@ def two_layouts(devices: int) -> Picture:
         ("project and down", "all-to-all", "rows"),
         ("tables and scales", "all-gather", "copy"),
     )
-    for x, (name, collective, cut) in zip((2.2, 4.1, 6.0), kinds, strict=True):
+    for x, (name, collective, sharding) in zip((2.2, 4.1, 6.0), kinds, strict=True):
         label(axes, (x, 0.2), name, size=10)
         arrow(axes, (x - 0.35, 1.38), (x - 0.35, 1.92))
         label(axes, (x - 0.25, 1.65), collective, ha="left")
-        for i in range(devices):
-            shift, text, colour = (i + 0.5) / devices - 0.5, str(i), device_colour(i)
-            box(axes, (x + 1.3 * shift, 0.85), (1.3 / devices, 0.9), text, colour)
-            if cut == "columns":
-                box(axes, (x + 1.3 * shift, 2.45), (1.3 / devices, 0.9), text, colour)
-            elif cut == "rows":
-                box(axes, (x, 2.45 + 0.9 * shift), (1.3, 0.9 / devices), text, colour)
-        if cut == "copy":
+        sharded_array(axes, (x, 0.85), (1.3, 0.9), devices, by_rows=False)
+        if sharding == "copy":
             box(axes, (x, 2.45), (1.3, 0.9), "a copy on each", GREY)
+        else:
+            sharded_array(axes, (x, 2.45), (1.3, 0.9), devices, by_rows=sharding == "rows")
     label(axes, (4.1, 3.1), "Colours and numbers are devices.")
     alt = (
         "For learning, every array is cut by columns. For generating, qkv and up stay so, an "
@@ -155,10 +151,10 @@ def rewards(
 
 
 def starting_times(lag: int, takes: int, actors: int, count: int) -> tuple[list[int], list[int]]:
-    """When each of `count` batches is begun, and when the update that uses it is.
+    """The start times of `count` batches of rollouts, and of the updates that use them.
 
-    An update takes 1 and a batch `takes`. Batch `b` falls to actor `b % actors`, who waits for
-    version `b - lag` of the weights.
+    An update takes 1 unit of time and a batch `takes` units. Actor `b % actors` generates batch
+    `b`, after waiting for version `b - lag` of the weights.
     """
     batches: list[int] = []
     updates: list[int] = []
@@ -172,20 +168,20 @@ def starting_times(lag: int, takes: int, actors: int, count: int) -> tuple[list[
 
 def who_waits(lag: int, takes: int, actors: int) -> Picture:
     """A timeline of the actors and the learner, under a rate limiter that allows `lag`."""
-    period = actors * (lag + 1)  # after so many batches the pattern has come round
-    batches, updates = starting_times(lag, takes, actors, 2 * _SHOWN + 10 * period)
+    period = actors * (lag + 1)  # The pattern repeats after this many batches.
+    batches, updates = starting_times(lag, takes, actors, 2 * _TIME_SHOWN + 10 * period)
     busy = 10 * period / (updates[-1] - updates[-1 - 10 * period])
     figure, axes = canvas(size=(7.0, 1.4 + 0.4 * (actors + 1)))
     for b, (begun, used) in enumerate(zip(batches, updates, strict=True)):
         colour = series_colour(b % actors)
         for row, start, length in ((b % actors, begun, takes), (actors, used, 1)):
-            if start < _SHOWN:
-                length = min(length, _SHOWN - start)
+            if start < _TIME_SHOWN:
+                length = min(length, _TIME_SHOWN - start)
                 axes.broken_barh([(start, length)], (row - 0.35, 0.7), fc=colour, ec="white")
-                label(axes, (start + length / 2, row), str(b), color=ink_on(colour))
+                label(axes, (start + length / 2, row), str(b), color=text_colour(colour))
     axes.set_yticks(range(actors + 1), [*(f"actor {i}" for i in range(actors)), "learner"])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlim=(0, _SHOWN), ylim=(actors + 0.5, -0.5))
+    axes.set(xlim=(0, _TIME_SHOWN), ylim=(actors + 0.5, -0.5))
     axes.set_xlabel("time, in updates. Numbers are batches, and gaps are waits.")
     axes.set_title(f"Staleness {lag}: the learner works {busy:.0%} of the time (modelled)")
     alt = (

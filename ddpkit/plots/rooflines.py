@@ -1,4 +1,4 @@
-"""Lesson 19's pictures: what limits a step, the roofline, and work laid out in lanes."""
+"""Lesson 19's figures: a GPU's limits, the roofline model, and Gantt charts of a step."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -14,7 +14,7 @@ Span: TypeAlias = tuple[str, str, float, float]  # lane, kind of work, start, en
 
 
 def three_limits(gpu: GPU) -> Picture:
-    """Two GPUs, with the rates of their arithmetic, their memory and the link between them."""
+    """Two GPUs, with their peak FLOP/s, their memory bandwidth and their link's bandwidth."""
     figure, axes = sheet(2.5, f"Three things limit a {gpu.name}")
     rates = (
         f"{gpu.tflops_16:g} TFLOP/s",
@@ -57,9 +57,9 @@ def three_products() -> Picture:
     for y, (name, arrays) in zip((0.5, 1.5, 2.5), rows.items(), strict=True):
         label(axes, (0.25, y), name, ha="left", size=10)
         for x, (array, shape) in zip((2.0, 3.3, 4.6), arrays, strict=True):
-            down, across = shape[0], shape[1]
-            size, colour = (length[across], length[down]), colours[array.removeprefix("d")[0]]
-            box(axes, (x, y), size, f"{array}\n{down}×{across}", colour)
+            height, width = shape[0], shape[1]
+            size, colour = (length[width], length[height]), colours[array.removeprefix("d")[0]]
+            box(axes, (x, y), size, f"{array}\n{height}×{width}", colour)
         for x, text in ((2.65, "@"), (3.95, "="), (6.0, "2 D k m FLOPs")):
             label(axes, (x, y), text, size=10)
     return Picture(
@@ -77,7 +77,7 @@ def roofline(
     title: str,
     alt: str | None = None,
 ) -> Picture:
-    """The roof for FLOP/s and bytes/s, and series of (FLOPs a byte, FLOP/s).
+    """The roofline of `peak` FLOP/s and `bandwidth` bytes/s, with (intensity, FLOP/s) points.
 
     By default the alt text says on which side of the ridge each series begins.
     """
@@ -108,14 +108,14 @@ def roofline(
 def lanes(
     panels: Mapping[str, Sequence[Span]], kinds: Sequence[str], *, xlabel: str, alt: str
 ) -> Picture:
-    """A panel for each list of spans, with a row for each lane and a colour for each kind."""
+    """A Gantt chart for each list of spans, with a row for each lane and a colour for each kind."""
     names = list(dict.fromkeys(span[0] for spans in panels.values() for span in spans))
     height = 0.9 + len(panels) * (0.45 + 0.3 * len(names))
     figure, rows = canvas(len(panels), 1, (7.0, height), squeeze=False, sharex=True)
     colours = {kind: series_colour(i) for i, kind in enumerate(kinds)}
     for (title, spans), (axes,) in zip(panels.items(), rows, strict=True):
         for row, lane in enumerate(names):
-            for kind in reversed(kinds):  # where spans overlap, the first kind shows
+            for kind in reversed(kinds):  # Where spans overlap, the first kind is on top.
                 bars = [(a, b - a) for *which, a, b in spans if which == [lane, kind]]
                 axes.broken_barh(bars, (row - 0.4, 0.8), facecolor=colours[kind], linewidth=0)
         axes.set_title(title, loc="left", fontsize=11)
@@ -123,6 +123,6 @@ def lanes(
         axes.set_ylim(len(names) - 0.4, -0.6)
     axes.set_xlabel(xlabel)
     axes.set_xlim(left=0)
-    key = [Patch(color=colour, label=kind) for kind, colour in colours.items()]
-    figure.legend(handles=key, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    legend = [Patch(color=colour, label=kind) for kind, colour in colours.items()]
+    figure.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     return Picture(figure, alt)

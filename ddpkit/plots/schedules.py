@@ -1,4 +1,4 @@
-"""Lesson 22's diagrams: chunks round a ring, a backward pass in two halves, slices of a window."""
+"""Lesson 22's diagrams: interleaved stages, a split backward pass, and sequence slices."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,34 +8,34 @@ from matplotlib.patches import Rectangle
 from ddpkit.plots.marks import WIDTH, arrow, box, label, sheet
 from ddpkit.plots.style import Picture, canvas, device_colour, series_colour
 
-_BACK = series_colour(3)  # cotangents, as in lesson 13
+_COTANGENT = series_colour(3)  # Lesson 13 uses the same colour.
 
 
 def chunk_ring(stages: int, chunks: int) -> Picture:
-    """The way of a microbatch through `stages` stages that hold `chunks` chunks each."""
+    """The path of a microbatch through `stages` stages that hold `chunks` model chunks each."""
     figure, axes = sheet(0.35 + 0.9 * chunks, "Interleaving: chunk j lives on stage j % K")
     pitch = (WIDTH - 1.4) / stages
-    half = 0.33 * pitch
+    half_width = 0.33 * pitch
     xs = [0.7 + (stage + 0.5) * pitch for stage in range(stages)]
     for stage, x in enumerate(xs):
         label(axes, (x, 0.15), f"stage {stage}", weight="bold")
-    for lap in range(chunks):
-        y = 0.6 + 0.9 * lap
+    for round_index in range(chunks):
+        y = 0.6 + 0.9 * round_index
         for stage, x in enumerate(xs):
             box(
                 axes,
                 (x, y),
-                (2 * half, 0.45),
-                f"chunk {lap * stages + stage}",
+                (2 * half_width, 0.45),
+                f"chunk {round_index * stages + stage}",
                 device_colour(stage),
             )
         for left, right in pairwise(xs):
-            arrow(axes, (left + half, y), (right - half, y))
-        start, end = xs[0] - half, xs[-1] + half
-        if lap == 0:
+            arrow(axes, (left + half_width, y), (right - half_width, y))
+        start, end = xs[0] - half_width, xs[-1] + half_width
+        if round_index == 0:
             arrow(axes, (start - 0.3, y), (start, y))
             label(axes, (start - 0.35, y), "embed", ha="right")
-        if lap == chunks - 1:
+        if round_index == chunks - 1:
             arrow(axes, (end, y), (end + 0.3, y))
             label(axes, (end + 0.35, y), "head", ha="left")
         else:
@@ -50,19 +50,19 @@ def chunk_ring(stages: int, chunks: int) -> Picture:
 
 
 def split_backward() -> Picture:
-    """The two halves of a backward pass: a chain of cotangents, and products that hang from it."""
+    """A backward pass split into B, the input gradients, and W, the weight gradients."""
     figure, axes = sheet(2.5, "A backward pass is a chain, and products that hang from it")
     xs = (2.0, 3.6, 5.2)
     for i, x in enumerate(xs, 1):
         box(axes, (x, 0.65), (1.15, 0.5), f"d{i} @ w{i}.T")
         box(axes, (x, 1.75), (1.15, 0.5), f"x{i}.T @ d{i}", "#B4B4B4")
-        arrow(axes, (x + 1.025, 0.65), (x + 0.575, 0.65), colour=_BACK)
-        arrow(axes, (x + 0.83, 0.65), (x + 0.83, 1.75), (x + 0.575, 1.75), colour=_BACK)
-        label(axes, (x + 0.83, 0.5), f"d{i}", color=_BACK)
+        arrow(axes, (x + 1.025, 0.65), (x + 0.575, 0.65), colour=_COTANGENT)
+        arrow(axes, (x + 0.83, 0.65), (x + 0.83, 1.75), (x + 0.575, 1.75), colour=_COTANGENT)
+        label(axes, (x + 0.83, 0.5), f"d{i}", color=_COTANGENT)
         label(axes, (x, 2.17), f"gradient of w{i}")
-    arrow(axes, (1.425, 0.65), (1.0, 0.65), colour=_BACK)
-    label(axes, (0.55, 0.65), "to the stage\nbefore", color=_BACK)
-    label(axes, (6.6, 0.65), "from the\nnext stage", color=_BACK)
+    arrow(axes, (1.425, 0.65), (1.0, 0.65), colour=_COTANGENT)
+    label(axes, (0.55, 0.65), "to the stage\nbefore", color=_COTANGENT)
+    label(axes, (6.6, 0.65), "from the\nnext stage", color=_COTANGENT)
     label(axes, (1.425, 0.2), "B: the stage before is waiting for it", ha="left", weight="bold")
     label(axes, (0.7, 1.75), "W: only the\noptimizer waits", weight="bold")
     return Picture(
@@ -73,7 +73,7 @@ def split_backward() -> Picture:
 
 
 def token_slices(edges: Sequence[int]) -> Picture:
-    """Which keys the queries of each slice read, when a window is cut at `edges`."""
+    """Which keys the queries of each slice attend to, when a sequence is split at `edges`."""
     figure, axes = canvas(size=(7.0, 3.6))
     for i, (start, end) in enumerate(pairwise(edges)):
         for query in range(start, end):
@@ -83,8 +83,8 @@ def token_slices(edges: Sequence[int]) -> Picture:
             Rectangle((0, start), end, end - start, fc="none", ec="black", clip_on=False)
         )
         label(axes, (end + edges[-1] / 60, (start + end) / 2), f"slice {i}", ha="left")
-    key = [Rectangle((0, 0), 1, 1, fc=series_colour(i)) for i in (1, 5)]
-    axes.legend(key, ["its own keys", "earlier slices' keys, from the cache"], frameon=False)
+    legend = [Rectangle((0, 0), 1, 1, fc=series_colour(i)) for i in (1, 5)]
+    axes.legend(legend, ["its own keys", "earlier slices' keys, from the cache"], frameon=False)
     axes.set(xlim=(0, 1.13 * edges[-1]), ylim=(edges[-1], 0), xticks=edges, yticks=edges)
     axes.set(title="What each slice attends to", xlabel="key's position", ylabel="query's position")
     return Picture(

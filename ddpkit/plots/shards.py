@@ -12,58 +12,60 @@ from matplotlib.patches import Patch, Polygon
 
 from ddpkit.devices import Device
 from ddpkit.errors import UsageError
-from ddpkit.plots.style import GREY, Picture, canvas, device_colour
+from ddpkit.plots.style import OUTLINE, REPLICATED, Picture, canvas, device_colour
 from ddpkit.sharding import PyTree, is_key, named_leaves
 
-Part: TypeAlias = tuple[range, ...]  # the indices that a device holds, along each axis
+_ShardIndex: TypeAlias = tuple[range, ...]  # the indices that a device holds, along each axis
 
-OUTLINE: dict[str, Any] = {"fc": "white", "ec": "#999999", "lw": 0.8}
-COPY: dict[str, Any] = {"fc": GREY, "ec": "#555555", "lw": 0.8, "hatch": "////"}
-# How far up and to the right the back of a stack lies, in a panel of side 1.
-DEPTH, DEPTH_IF_CUT = 0.2, 0.5
+# The back of a 3D array is this far up and to the right, in a panel of side 1.
+_DEPTH, _DEPTH_IF_SHARDED = 0.2, 0.5
 
 
 @dataclass(frozen=True)
 class _Layout:
+    """An array's global shape, and the indices of the shard on each device."""
+
     shape: tuple[int, ...]
-    parts: dict[Device, Part]
+    shards: dict[Device, _ShardIndex]
 
     @property
-    def cut_axes(self) -> list[int]:
-        along = zip(*self.parts.values(), strict=True)
+    def sharded_axes(self) -> list[int]:
+        along = zip(*self.shards.values(), strict=True)
         return [axis for axis, ranges in enumerate(along) if len(set(ranges)) > 1]
 
     @property
-    def copies(self) -> int:
-        """How many devices hold each part."""
-        return len(self.parts) // len(set(self.parts.values()))
+    def replicas(self) -> int:
+        """How many devices hold each shard."""
+        return len(self.shards) // len(set(self.shards.values()))
 
     @property
     def kind(self) -> str:
-        if self.copies == 1:
+        if self.replicas == 1:
             return "shard"
-        return "shard with copies" if self.cut_axes else "copy"
+        return "shard with copies" if self.sharded_axes else "copy"
 
 
 def placement(arrays: PyTree, *, title: str = "What each device holds") -> Picture:
-    """A row for each array and a column for each device: its part, within the whole's outline.
+    """A row for each array and a column for each device: its shard, in the array's outline.
 
     `arrays` is one array, or any pytree of them: `{"weights": w, "batch": x}`. The last two axes
     are rows and columns, and an earlier one (a stack of layers, say) runs into the page. A shard
-    has its device's colour. Copies are grey and hatched, also those that are stacked for `pmap`.
+    has its device's colour. Replicas are grey and hatched, even when stacked for `pmap`.
     """
-    named = _named(arrays)
+    named = _named_arrays(arrays)
     layouts = _layouts(named)
-    devices = sorted({d for held in layouts.values() for d in held.parts}, key=_platform_and_number)
+    devices = sorted(
+        {d for held in layouts.values() for d in held.shards}, key=_platform_and_number
+    )
     several_platforms = len({device.platform for device in devices}) > 1
     size = (max(5.0, 1.5 + 0.68 * len(devices)), 0.9 + 1.05 * len(named))
     figure, panels = canvas(len(named), len(devices), size, squeeze=False)
     for row, (name, layout) in zip(panels, layouts.items(), strict=True):
         for panel, device in zip(row, devices, strict=True):
-            _draw(panel, layout, device)
-        most = max(math.prod(map(len, part)) for part in layout.parts.values())
-        held = f"{_bytes(most * named[name].dtype.itemsize)} a device"
-        lines = [name, str(named[name].shape), _how(layout), held]
+            _draw_shard(panel, layout, device)
+        largest_shard = max(math.prod(map(len, index)) for index in layout.shards.values())
+        held = f"{_format_bytes(largest_shard * named[name].dtype.itemsize)} a device"
+        lines = [name, str(named[name].shape), _sharding_text(layout), held]
         label = "\n".join(textwrap.fill(line, 20) for line in lines)
         row[0].set_ylabel(label, rotation=0, ha="right", va="center", size=9, parse_math=False)
     for panel, device in zip(panels[0], devices, strict=True):
@@ -71,13 +73,15 @@ def placement(arrays: PyTree, *, title: str = "What each device holds") -> Pictu
         panel.set_title(f"{platform if several_platforms else 'device'} {number}", size=9)
     figure.suptitle(title)
     kinds = sorted({layout.kind for layout in layouts.values()})
-    key = [Patch(label="whole array", **OUTLINE), *(Patch(**_style(kind, 0)) for kind in kinds)]
-    figure.legend(handles=key, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    facts = [f"{name} {x.shape} is {_summary(layouts[name])}" for name, x in named.items()]
-    return Picture(figure, f"{title}: {'; '.join(facts)}.")
+    legend = [Patch(label="whole array", **OUTLINE), *(Patch(**_style(kind, 0)) for kind in kinds)]
+    figure.legend(handles=legend, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    descriptions = [
+        f"{name} {x.shape} is {_placement_text(layouts[name])}" for name, x in named.items()
+    ]
+    return Picture(figure, f"{title}: {'; '.join(descriptions)}.")
 
 
-def _named(arrays: PyTree) -> dict[str, jax.Array]:
+def _named_arrays(arrays: PyTree) -> dict[str, jax.Array]:
     # JAX sorts a dict's keys, but the rows should come in the order that the caller wrote.
     groups = [{k: v} for k, v in arrays.items()] if isinstance(arrays, Mapping) else [arrays]
     named = {name or "array": x for group in groups for name, x in named_leaves(group).items()}
@@ -92,7 +96,7 @@ def _named(arrays: PyTree) -> dict[str, jax.Array]:
     return named
 
 
-def _parts(x: jax.Array) -> dict[Device, Part]:
+def _shard_indices(x: jax.Array) -> dict[Device, _ShardIndex]:
     # The index of an array of keys has a further axis, for the numbers inside each key.
     return {
         shard.device: tuple(range(size)[at] for at, size in zip(shard.index, x.shape, strict=False))
@@ -105,19 +109,21 @@ def _platform_and_number(device: Device) -> tuple[str, int]:
 
 
 def _layouts(named: dict[str, jax.Array]) -> dict[str, _Layout]:
-    layouts = {name: _Layout(x.shape, _parts(x)) for name, x in named.items()}
+    layouts = {name: _Layout(x.shape, _shard_indices(x)) for name, x in named.items()}
     stacks = {name: x for name, x in named.items() if _has_equal_rows(x, layouts[name])}
-    # Shards of zeros are equal too, so arrays of one value cannot show by themselves what they are.
+    # Shards of zeros are equal too, so only an array with varied values is evidence of replicas.
     if any(len(np.unique(x.addressable_shards[0].data)) > 1 for x in stacks.values()):
         for name, x in stacks.items():
-            whole = tuple(map(range, x.shape[1:]))
-            layouts[name] = _Layout(x.shape[1:], dict.fromkeys(layouts[name].parts, whole))
+            full_index = tuple(map(range, x.shape[1:]))
+            layouts[name] = _Layout(x.shape[1:], dict.fromkeys(layouts[name].shards, full_index))
     return layouts
 
 
 def _has_equal_rows(x: jax.Array, layout: _Layout) -> bool:
     """Whether each device holds one row of `x`, as for `pmap`, and all the rows are equal."""
-    if layout.cut_axes != [0] or not len(x) == len(layout.parts) == len(set(layout.parts.values())):
+    if layout.sharded_axes != [0] or not len(x) == len(layout.shards) == len(
+        set(layout.shards.values())
+    ):
         return False
     if is_key(x) or not x.is_fully_addressable:
         return False
@@ -127,42 +133,42 @@ def _has_equal_rows(x: jax.Array, layout: _Layout) -> bool:
 
 def _style(kind: str, device: int) -> dict[str, Any]:
     if kind == "copy":
-        return {**COPY, "label": kind}
+        return {**REPLICATED, "label": kind}
     if kind == "shard":
         return {"fc": device_colour(device), "ec": "black", "lw": 0.4, "label": kind}
     return {"fc": device_colour(device), "ec": "white", "lw": 0.4, "hatch": "////", "label": kind}
 
 
-def _draw(panel: Any, layout: _Layout, device: Device) -> None:
+def _draw_shard(panel: Any, layout: _Layout, device: Device) -> None:
     panel.set(xlim=(-0.02, 1.02), ylim=(1.02, -0.02), xticks=[], yticks=[], aspect="equal")
     panel.spines[:].set_visible(False)
     for face in _faces(layout, tuple(map(range, layout.shape))):
         panel.add_patch(Polygon(face, **OUTLINE))
-    if device not in layout.parts:
+    if device not in layout.shards:
         panel.set_xlabel("nothing", size=9, labelpad=1)
         return
-    part = layout.parts[device]
+    index = layout.shards[device]
     style = _style(layout.kind, _platform_and_number(device)[1])
-    front, *sides = _faces(layout, part)
+    front, *sides = _faces(layout, index)
     panel.add_patch(Polygon(front, **style))
     for side in sides:
         panel.add_patch(Polygon(side, **style, alpha=0.55))
-    panel.set_xlabel(_caption(part, layout.shape), size=9, labelpad=1)
+    panel.set_xlabel(_format_index(index, layout.shape), size=9, labelpad=1)
 
 
-def _faces(layout: _Layout, part: Part) -> list[np.ndarray]:
-    """The corners of the part's front, and for a stack those of its top and its side."""
+def _faces(layout: _Layout, index: _ShardIndex) -> list[np.ndarray]:
+    """The corners of a shard's front face, and for a 3D array those of its top and its side."""
     shape = layout.shape
-    drawn = sorted(sorted(range(len(shape)), key=lambda axis: axis in layout.cut_axes)[-3:])
+    drawn = sorted(sorted(range(len(shape)), key=lambda axis: axis in layout.sharded_axes)[-3:])
     sizes = [max(shape[axis], 1) for axis in drawn]
-    spans = [np.array([part[axis].start, part[axis].stop]) for axis in drawn]
+    spans = [np.array([index[axis].start, index[axis].stop]) for axis in drawn]
     fractions = [span / size for span, size in zip(spans, sizes, strict=True)]
     (near, far), (top, bottom), (left, right) = ([np.array([0, 1])] * 3 + fractions)[-3:]
 
     depth = 0.0
     if len(drawn) == 3:
-        depth = DEPTH_IF_CUT if drawn[0] in layout.cut_axes else DEPTH
-    # Wide arrays look wide and tall ones tall, but never so much that a cut is hard to see.
+        depth = _DEPTH_IF_SHARDED if drawn[0] in layout.sharded_axes else _DEPTH
+    # Wide arrays look wide and tall ones tall, but never so much that a shard is hard to see.
     ratio = np.clip((sizes[-1] / sizes[-2]) ** 0.5, 0.6, 1.6) if len(drawn) > 1 else 4
     front = (1 - depth) * np.array([min(1, ratio), min(1, 1 / ratio)])
     origin = (1 - front - depth) / 2 + [0, depth]
@@ -176,11 +182,11 @@ def _faces(layout: _Layout, part: Part) -> list[np.ndarray]:
     return [origin + np.array(face) @ projection for face in faces]
 
 
-def _caption(part: Part, shape: tuple[int, ...]) -> str:
-    """The part as an index, such as "[2:4]" or "[:, 0:8]"."""
+def _format_index(index: _ShardIndex, shape: tuple[int, ...]) -> str:
+    """A shard's index as Python would write it, such as "[2:4]" or "[:, 0:8]"."""
     words = [
         ":" if len(at) == size else f"{at.start}:{at.stop}"
-        for at, size in zip(part, shape, strict=True)
+        for at, size in zip(index, shape, strict=True)
     ]
     while words and words[-1] == ":":
         words.pop()
@@ -188,25 +194,25 @@ def _caption(part: Part, shape: tuple[int, ...]) -> str:
     return textwrap.fill(text, 10, break_long_words=False)
 
 
-def _how(layout: _Layout) -> str:
-    if not layout.cut_axes:
-        return "copied" if layout.copies > 1 else "on one device"
+def _sharding_text(layout: _Layout) -> str:
+    if not layout.sharded_axes:
+        return "copied" if layout.replicas > 1 else "on one device"
     rank = len(layout.shape)
     names = {rank - 2: "rows", rank - 1: "columns" if rank > 1 else "elements"}
-    return "cut by " + " and ".join(names.get(axis, f"axis {axis}") for axis in layout.cut_axes)
+    return "cut by " + " and ".join(names.get(axis, f"axis {axis}") for axis in layout.sharded_axes)
 
 
-def _summary(layout: _Layout) -> str:
-    holders = len(layout.parts)
-    if not layout.cut_axes:
+def _placement_text(layout: _Layout) -> str:
+    holders = len(layout.shards)
+    if not layout.sharded_axes:
         return "on one device" if holders == 1 else f"copied whole to {holders} devices"
-    if layout.copies == 1:
-        return f"split over {holders} devices, {_how(layout)}"
-    parts = holders // layout.copies
-    return f"split into {parts} parts, each on {layout.copies} devices, {_how(layout)}"
+    if layout.replicas == 1:
+        return f"split over {holders} devices, {_sharding_text(layout)}"
+    count = holders // layout.replicas
+    return f"split into {count} parts, each on {layout.replicas} devices, {_sharding_text(layout)}"
 
 
-def _bytes(count: int) -> str:
+def _format_bytes(count: int) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:.1f} {unit}"

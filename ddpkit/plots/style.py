@@ -10,15 +10,18 @@ from typing import Any
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-# Paul Tol's "muted" scheme, which colour-blind readers can tell apart. Only for devices.
+# Devices use Paul Tol's "muted" scheme, whose colours colour-blind readers can tell apart.
 DEVICE_COLOURS = (
     "#332288", "#88CCEE", "#117733", "#DDCC77", "#CC6677", "#44AA99", "#882255", "#999933",
 )  # fmt: skip
-# Okabe and Ito's scheme, for everything that is not a device.
+# Everything that is not a device uses Okabe and Ito's scheme.
 SERIES_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 LINE_STYLES = ("-", "--", "-.", ":")
 GREY = "#DDDDDD"
 DPI = 100
+# How the outline of a full array is drawn, and how a replicated array is drawn.
+OUTLINE: dict[str, Any] = {"fc": "white", "ec": "#999999", "lw": 0.8}
+REPLICATED: dict[str, Any] = {"fc": GREY, "ec": "#555555", "lw": 0.8, "hatch": "////"}
 
 
 def device_colour(index: int) -> str:
@@ -31,7 +34,7 @@ def series_colour(index: int) -> str:
     return SERIES_COLOURS[index % len(SERIES_COLOURS)]
 
 
-def ink_on(background: Any) -> str:
+def text_colour(background: Any) -> str:
     """Black or white, whichever reads better on `background`."""
     red, green, blue = to_rgb(background)
     return "black" if 0.299 * red + 0.587 * green + 0.114 * blue > 0.5 else "white"
@@ -40,7 +43,7 @@ def ink_on(background: Any) -> str:
 def canvas(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (7.0, 3.4), **options: Any
 ) -> tuple[Figure, Any]:
-    """A figure and its axes, on white so that it reads in a dark theme too. Bypasses pyplot."""
+    """A figure and its axes, made without pyplot. It is white so that it reads in a dark theme."""
     figure = Figure(figsize=size, dpi=DPI, layout="constrained", facecolor="white")
     axes = figure.subplots(rows, columns, **options)
     for panel in figure.axes:

@@ -28,7 +28,3 @@ def test_in_a_step_each_device_has_a_shard_and_a_gradient_and_the_rest_are_copie
 def test_points_do_not_take_the_colours_of_devices():
     assert (device_colour(0), False) in fills(plots.over_devices())
     assert (device_colour(0), False) not in fills(plots.over_points())
-
-
-def test_every_share_of_the_loss_has_the_whole_batchs_divisor():
-    assert texts(plots.loss_shares([7, 1, 3])).count("its sum / 11") == 3

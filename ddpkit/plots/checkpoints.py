@@ -1,32 +1,32 @@
-"""Diagrams of real runs: resharding a checkpoint, saving it atomically, and two processes."""
+"""Lesson 15's figures: resharding a checkpoint, and saving a checkpoint atomically."""
 
-from matplotlib.patches import Rectangle
-
-from ddpkit.plots.marks import arrow, box, label, sheet
+from ddpkit.plots.marks import arrow, box, label, rectangle, sheet
 from ddpkit.plots.style import Picture, device_colour
 
 
 def resharding(size: int, *, saved_by: int, wanted_by: int) -> Picture:
-    """A vector's saved pieces above its new shards, with an arrow for each overlap."""
+    """A vector's saved shards above its new shards, with an arrow for each overlap."""
     figure, axes = sheet(2.1, f"Resharding {size} numbers")
     left, scale = 1.0, 5.8 / size
-    old, new = (
+    saved, wanted = (
         [(i * size // n, (i + 1) * size // n) for i in range(n)] for n in (saved_by, wanted_by)
     )
-    for y, name, runs in [(0.5, "saved\npieces", old), (1.55, "new\nshards", new)]:
+    for y, name, ranges in [(0.5, "saved\npieces", saved), (1.55, "new\nshards", wanted)]:
         label(axes, (0.5, y), name, weight="bold")
-        for i, (start, stop) in enumerate(runs):
+        for i, (start, stop) in enumerate(ranges):
             x = left + scale * (start + stop) / 2
-            colour = "white" if runs is old else device_colour(i)
+            colour = "white" if ranges is saved else device_colour(i)
             box(axes, (x, y), (scale * (stop - start), 0.35), f"{start}:{stop}", colour)
-            label(axes, *(((x, 0.2), f"file {i}") if runs is old else ((x, 1.87), f"device {i}")))
-    for device, (start, stop) in enumerate(new):
-        for piece_start, piece_stop in old:
-            low, high = max(start, piece_start), min(stop, piece_stop)
+            label(
+                axes, *(((x, 0.2), f"file {i}") if ranges is saved else ((x, 1.87), f"device {i}"))
+            )
+    for device, (start, stop) in enumerate(wanted):
+        for saved_start, saved_stop in saved:
+            low, high = max(start, saved_start), min(stop, saved_stop)
             if low < high:
                 colour, x = device_colour(device), left + scale * (low + high) / 2
                 corner = (left + scale * low, 0.68)
-                axes.add_patch(Rectangle(corner, scale * (high - low), 0.09, fc=colour, ec="white"))
+                rectangle(axes, corner, (scale * (high - low), 0.09), fc=colour, ec="white")
                 arrow(axes, (x, 0.77), (x, 1.36), colour=colour)
     alt = (
         f"A vector of {size} numbers was saved in {saved_by} pieces and is wanted in {wanted_by}. "
@@ -65,37 +65,5 @@ def atomic_save() -> Picture:
         "Step 40 is written to a folder called 40.unfinished, which is then renamed to 40. Only "
         "then is the oldest checkpoint removed. Before the rename a restore finds step 30 whole, "
         "and after it step 40."
-    )
-    return Picture(figure, alt)
-
-
-def two_processes() -> Picture:
-    """Two processes of two devices each, their coordinator, and one batch that spans them."""
-    figure, axes = sheet(3.35, "One script, run twice")
-    for process, x in enumerate((1.65, 5.35)):
-        box(axes, (x, 1.15), (2.9, 2.1))
-        label(axes, (x, 0.28), f"process {process}", weight="bold", size=10)
-        box(
-            axes, (x, 0.72), (2.5, 0.36), ["the script, and the coordinator", "the script"][process]
-        )
-        for local in range(2):
-            device, at = 2 * process + local, x - 0.65 + 1.3 * local
-            colour = device_colour(device)
-            box(axes, (at, 1.75), (1.1, 0.5), f"device {device}", colour)
-            arrow(axes, (at, 0.9), (at, 1.5))
-            row = 1.55 + 1.3 * device
-            box(axes, (row, 2.8), (1.3, 0.36), f"rows {4 * device}:{4 * device + 4}", colour)
-            arrow(axes, (row, 2.62), (at, 2.0), colour=colour)
-        label(axes, (x, 1.2), "drives")
-    arrow(axes, (4.1, 0.72), (2.9, 0.72))
-    label(axes, (3.5, 0.55), "calls in")
-    arrow(axes, (2.85, 1.68), (4.15, 1.68))
-    arrow(axes, (4.15, 1.82), (2.85, 1.82))
-    label(axes, (3.5, 1.5), "gradients")
-    label(axes, (3.5, 3.15), "one batch of 16 rows: each process loads its own 8")
-    alt = (
-        "Two processes run the same script, and each drives two devices. Process 1 calls in to the "
-        "coordinator in process 0. Gradients travel between the devices. One batch of 16 rows "
-        "spans all four devices, and each process loads its own 8."
     )
     return Picture(figure, alt)

@@ -1,12 +1,13 @@
-"""Which units dropout keeps, example by example."""
+"""Lesson 9's figures: dropout masks, and each device's contribution to the loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.colors import to_rgb
 
 from ddpkit.errors import UsageError
+from ddpkit.plots.lanes import Row, lane_diagram
 from ddpkit.plots.style import Picture, canvas, device_colour
 
 
@@ -19,16 +20,31 @@ def masks(named: Mapping[str, Any], devices: int) -> Picture:
             f"the masks have the shapes {sorted(shapes)}: pass one or more of one shape "
             f"(examples, units), with examples that {devices} devices divide"
         )
-    each = shapes.pop()[0] // devices
-    colours = np.repeat([to_rgb(device_colour(i)) for i in range(devices)], each, axis=0)
+    per_device = shapes.pop()[0] // devices
+    colours = np.repeat([to_rgb(device_colour(i)) for i in range(devices)], per_device, axis=0)
     size = (max(5.0, 0.8 + 2.6 * len(kept)), 4.6)
     figure, panels = canvas(1, len(kept), size, squeeze=False, sharey=True)
     for panel, (name, mask) in zip(panels[0], kept.items(), strict=True):
         panel.imshow(np.where(mask[..., None], colours[:, None], 1.0), aspect="auto")
-        panel.hlines(each * np.arange(1, devices) - 0.5, -0.5, mask.shape[1] - 0.5, "black", lw=0.8)
+        panel.hlines(
+            per_device * np.arange(1, devices) - 0.5, -0.5, mask.shape[1] - 0.5, "black", lw=0.8
+        )
         panel.set_title(name, size=10, parse_math=False)
         panel.set_xlabel("hidden unit")
-    panels[0, 0].set_yticks(each * (np.arange(devices) + 0.5) - 0.5, map(str, range(devices)))
-    panels[0, 0].set_ylabel(f"device ({each} examples each, one a row)")
+    panels[0, 0].set_yticks(per_device * (np.arange(devices) + 0.5) - 0.5, map(str, range(devices)))
+    panels[0, 0].set_ylabel(f"device ({per_device} examples each, one a row)")
     figure.suptitle("Dropout masks: white is dropped (measured)")
     return Picture(figure, f"Dropout masks, a row for each example, by device: {', '.join(kept)}.")
+
+
+def loss_shares(counts: Sequence[int]) -> Picture:
+    """The mean loss as a sum of contributions from devices that hold `counts` real examples."""
+    total = sum(counts)
+    rows = [
+        Row("real examples", "own", [str(count) for count in counts]),
+        Row("count them all first", "across", f"psum: {total}"),
+        Row("a device's share:\none divisor for all", "own", f"its sum / {total}"),
+        Row("add up the shares,\nor their gradients", "across", "psum"),
+        Row("as on one device", "copy", f"mean of {total}"),
+    ]
+    return lane_diagram("The loss as a sum of shares", rows, count=len(counts))

@@ -17,3 +17,8 @@ def test_kept_units_have_their_device_colour_and_dropped_ones_are_white():
 def test_examples_that_the_devices_do_not_divide_are_an_error():
     with pytest.raises(UsageError, match=r"\(5, 2\).*2 devices"):
         plots.masks({"mask": np.ones((5, 2))}, devices=2)
+
+
+def test_every_contribution_to_the_loss_is_divided_by_the_global_count():
+    texts = plots.loss_shares([7, 1, 3]).figure.axes[0].texts
+    assert [text.get_text() for text in texts].count("its sum / 11") == 3
