@@ -9,19 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ddpkit.cli import (
-    bench_collectives,
-    bench_train,
-    convert,
-    doctor,
-    export,
-    lab,
-    launch,
-    plan,
-    rehearse,
-    sample,
-    train,
-)
+from ddpkit.cli import bench, convert, doctor, export, lab, launch, plan, rehearse, sample, train
 from ddpkit.errors import UsageError
 
 app = typer.Typer(
@@ -31,9 +19,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain text, so that brackets in help and in users' values survive
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-bench = typer.Typer(no_args_is_help=True, help="Time collectives or training on this machine.")
+bench_app = typer.Typer(no_args_is_help=True, help="Time collectives or training on this machine.")
 
-# One line a command, in the order of the help.
+# The help lists the commands in this order.
 app.command()(lab.lab)
 app.command()(export.export)
 app.command()(train.train)
@@ -43,9 +31,9 @@ app.command()(launch.launch)
 app.command()(doctor.doctor)
 app.command()(plan.plan)
 app.command()(rehearse.rehearse)
-app.add_typer(bench, name="bench")
-bench.command()(bench_collectives.collectives)
-bench.command()(bench_train.train)
+app.add_typer(bench_app, name="bench")
+bench_app.command()(bench.collectives)
+bench_app.command()(bench.train)
 
 
 def _show_version(asked: bool) -> None:
@@ -66,7 +54,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A mistake in the input is one line and exit status 2."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may hold what the terminal cannot show
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may lack a sample's characters.
         sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="ddpkit")

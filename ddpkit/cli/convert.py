@@ -14,7 +14,7 @@ def convert(
     from ddpkit import training
     from ddpkit.devices import prepare
 
-    prepare(1)  # leaves a GPU's memory to a run that may be training on it
+    prepare(1)  # This leaves a GPU's memory to a run that may be training on it.
     written = training.convert(run, out)
     print(f"Wrote {written}. In transformers:")
     print(f"  AutoModelForCausalLM.from_pretrained({str(written)!r})")

@@ -7,9 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from typing import Annotated, Any, NoReturn
 
-import typer
-
-from ddpkit.cli.launch import Coordinator, JoinTimeout, Processes, ProcessId
+from ddpkit.cli.flags import Coordinator, JoinTimeout, Processes, ProcessId, option
 from ddpkit.cluster import machine
 from ddpkit.cluster.job import find_job
 from ddpkit.errors import UsageError
@@ -25,12 +23,8 @@ START_REMEDIES = (
 
 
 def doctor(
-    devices: Annotated[
-        int | None, typer.Option(metavar="N", help="By default those that `train` would use.")
-    ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The time limit of each check.")
-    ] = 60,
+    devices: Annotated[int | None, option("By default those that `train` would use.")] = None,
+    timeout: Annotated[float, option("The time limit of each check.", "SECONDS")] = 60,
     coordinator: Coordinator = None,
     processes: Processes = None,
     process_id: ProcessId = None,

@@ -5,20 +5,18 @@ from typing import Annotated
 
 import typer
 
+from ddpkit.cli.flags import option
 from ddpkit.errors import UsageError
 
 
 def export(
     out: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")],
     repository: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help='Its GitHub address, for "Open in Colab" badges.'),
+        str | None, option('Its GitHub address, for "Open in Colab" badges.', "URL")
     ] = None,
-    branch: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The branch there.  [default: main]")
-    ] = None,
+    branch: Annotated[str | None, option("The branch there.  [default: main]", "NAME")] = None,
     folder: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The lessons' path there.  [default: DIR]")
+        str | None, option("The lessons' path there.  [default: DIR]", "PATH")
     ] = None,
 ) -> None:
     """Write copies of the lessons that run in Colab as they are."""

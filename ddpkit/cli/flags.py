@@ -1,4 +1,4 @@
-"""Flags made from the fields of `TrainConfig`, where each setting is declared."""
+"""Flags that several commands have, and those made from the fields of `TrainConfig`."""
 
 import functools
 import inspect
@@ -8,16 +8,32 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from ddpkit.cluster.job import JOIN_SECONDS
 from ddpkit.training.config import TrainConfig, flag, parse_mesh
 
 
 def option(text: str, metavar: str = "N") -> Any:
-    """A flag that is None unless given, so that a command can tell which were."""
-    return typer.Option(help=text, metavar=metavar, show_default=False)
+    """A flag with a value. Its help shows its default, unless that is None."""
+    return typer.Option(help=text, metavar=metavar)
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+# With these flags, a process joins the others.
+Coordinator = Annotated[
+    str | None, option("For several machines: where rank 0 listens.", "HOST:PORT")
+]
+Processes = Annotated[int | None, option("The world size, if you start each process yourself.")]
+ProcessId = Annotated[int | None, option("This process's rank, from 0.", "I")]
+JoinTimeout = Annotated[
+    float | None, option(f"How long to wait for all ranks.  [default: {JOIN_SECONDS:g}]", "SECONDS")
+]
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the flags of these settings, or of all. It gets those given by keyword."""
+    """Give a command a flag for each named setting, or for every setting if none is named.
+
+    The command's last parameter, `**given`, receives only the flags that the user has typed.
+    """
     settings = [each for each in fields(TrainConfig) if each.name in names or not names]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

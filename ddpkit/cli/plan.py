@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpkit.cli.flags import option, with_settings
+from ddpkit.cli.flags import AsJson, option, with_settings
 from ddpkit.costs.gpus import GPUS, find_gpu
 from ddpkit.errors import UsageError, either
 from ddpkit.models.presets import PRESETS
@@ -26,15 +26,13 @@ def plan(
         option("tiny, small, gpt2, gpt2-medium, a published model or a config.json.", "NAME"),
     ] = None,
     params: Annotated[float | None, option("A parameter count, such as 7.5e9, instead.")] = None,
-    devices: Annotated[int, typer.Option(metavar="N", help="The world size.")] = 8,
-    memory: Annotated[float, typer.Option(metavar="GB", help="One device's memory.")] = 16,
+    devices: Annotated[int, option("The world size.")] = 8,
+    memory: Annotated[float, option("One device's memory.", "GB")] = 16,
     gpu: Annotated[
         str | None, option(f"{either(GPUS)}, in place of --memory. It sets the speeds too.", "NAME")
     ] = None,
-    precision: Annotated[
-        str, typer.Option(metavar="NAME", help="float32, mixed, bfloat16 or float16.")
-    ] = "float32",
-    optimizer: Annotated[str, typer.Option(metavar="adamw|sgd", help="The optimizer.")] = "adamw",
+    precision: Annotated[str, option("float32, mixed, bfloat16 or float16.", "NAME")] = "float32",
+    optimizer: Annotated[str, option("The optimizer.", "adamw|sgd")] = "adamw",
     batch_size: Annotated[
         int | None, option("The global batch.  [default: 16, or the next multiple of the devices]")
     ] = None,
@@ -55,7 +53,7 @@ def plan(
     ] = None,
     machine_size: Annotated[int | None, option("Devices in a machine.  [default: 8]")] = None,
     plot: Annotated[Path | None, option("Draw the plan in this PNG file.", "FILE")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
     **settings: Any,
 ) -> None:
     """List the ways to train a model on your devices, best first. It works on paper."""

@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -11,28 +10,17 @@ import typer
 from ddpkit.cli.flags import option, with_settings
 from ddpkit.costs.gpus import GPUS, find_gpu
 from ddpkit.errors import UsageError, either
-from ddpkit.options import Options
 from ddpkit.training.config import TrainConfig
+from ddpkit.utils.settings import tagged
 
-_MODEL_FLAGS = ("layers", "heads", "width", "context")
-_STEP_FLAGS = (
-    "data",
-    "text_field",
-    "tokenizer",
-    "model",
-    "lora",
-    "init_from",
-    "dropout",
-    "batch_size",
-    "optimizer",
-    "strategy",
-    "bucket_mb",
-)
+_DATA_FLAGS = ("data", "text_field", "tokenizer")
+_MODEL_FLAGS = ("model", "init_from", "lora", "layers", "heads", "width", "context", "dropout")
+_STEP_FLAGS = ("batch_size", "optimizer", "strategy", "bucket_mb", *tagged(TrainConfig, "option"))
 
 
-@with_settings(*_MODEL_FLAGS, *_STEP_FLAGS, *(each.name for each in fields(Options)))
+@with_settings(*_DATA_FLAGS, *_MODEL_FLAGS, *_STEP_FLAGS)
 def rehearse(
-    gpu: Annotated[str, typer.Option(metavar="NAME", help=f"{either(GPUS)}.")] = "H100",
+    gpu: Annotated[str, option(f"{either(GPUS)}.", "NAME")] = "H100",
     devices: Annotated[int | None, option("GPUs in all.  [default: 8, or those of --mesh]")] = None,
     vocab_size: Annotated[int | None, option("Tokens, in place of those of --data.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a report.")] = False,

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ddpkit.cli.flags import option
 from ddpkit.errors import UsageError
 
 
@@ -13,23 +14,17 @@ def sample(
     run: Annotated[
         str, typer.Argument(metavar="RUN", help="A run's folder, or a published model.")
     ],
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
+    prompt: Annotated[str, option("The text to continue.", "TEXT")] = "",
     tokens: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="Tokens to add.  [default: 300 characters, or 75 byte pairs]"
-        ),
+        int | None, option("Tokens to add.  [default: 300 characters, or 75 byte pairs]")
     ] = None,
     temperature: Annotated[
-        float, typer.Option(metavar="T", help="0 takes the likeliest token; higher is bolder.")
+        float, option("0 takes the likeliest token; higher is bolder.", "T")
     ] = 0.8,
-    seed: Annotated[int, typer.Option(metavar="N", help="Another seed gives another text.")] = 0,
-    top_k: Annotated[
-        int | None, typer.Option(metavar="N", help="Draw only among the N likeliest tokens.")
-    ] = None,
+    seed: Annotated[int, option("Another seed gives another text.")] = 0,
+    top_k: Annotated[int | None, option("Draw only among the N likeliest tokens.")] = None,
     top_p: Annotated[
-        float | None,
-        typer.Option(metavar="P", help="Draw only among the likeliest that together have P."),
+        float | None, option("Draw only among the likeliest that together have P.", "P")
     ] = None,
 ) -> None:
     """Print a prompt and a trained model's continuation of it."""
@@ -44,7 +39,7 @@ def sample(
     from ddpkit.devices import prepare
     from ddpkit.training import load_model, load_pretrained
 
-    prepare(1)  # leaves a GPU's memory to a run that may be training on it
+    prepare(1)  # This leaves a GPU's memory to a run that may be training on it.
     model = load_pretrained(run) if _is_published(run) else load_model(run)
     print(model.sample(prompt, tokens, temperature, seed, top_k, top_p))
 
@@ -55,6 +50,6 @@ def _is_published(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         return (path / "config.json").exists() and not (path / "run.json").exists()
-    # A mistyped runs/007 looks like a name on the hub, but is no reason to go online.
+    # A mistyped runs/007 looks like a name on the hub, but it must not start a download.
     in_a_folder = "/" in name and (path.parent.is_dir() or path.parent.name == "runs")
     return is_hub_name(name) and not in_a_folder

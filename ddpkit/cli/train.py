@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ddpkit.cli.flags import with_settings
-from ddpkit.cli.launch import Coordinator, JoinTimeout, Processes, ProcessId
+from ddpkit.cli.flags import Coordinator, JoinTimeout, Processes, ProcessId, option, with_settings
 from ddpkit.errors import UsageError
 from ddpkit.training.config import TrainConfig
 from ddpkit.training.host_memory import keep_freed_memory
@@ -24,8 +23,7 @@ def train(
         typer.Option("--resume", help="Go on with the run in --out, with its stored settings."),
     ] = False,
     profile: Annotated[
-        Path | None,
-        typer.Option(help="Write a profiler's trace of ten steps here.", metavar="DIR"),
+        Path | None, option("Write a profiler's trace of ten steps here.", "DIR")
     ] = None,
     coordinator: Coordinator = None,
     processes: Processes = None,
@@ -58,9 +56,9 @@ def _train(given: dict[str, Any], resume: bool, profile: Path | None) -> int:
 
     keep_compiled_programs()
     if "out" not in given:
-        pick_devices(TrainConfig(**given))  # naming the folder starts JAX, so choose these first
+        pick_devices(TrainConfig(**given))  # This comes first, since `fresh_folder` starts JAX.
     out = Path(given.pop("out")) if "out" in given else fresh_folder()
-    # The sample at the end needs the weights whole, which a large run must never have.
+    # The final sample needs all the weights on one host, so a large run prints no sample.
     sampled_bytes = _SMALL_MODEL_BYTES if compat.joined_processes() > 1 else host_bytes() / 8
     try:
         with profiled(profile) as on_step:
@@ -71,13 +69,13 @@ def _train(given: dict[str, Any], resume: bool, profile: Path | None) -> int:
                 result = training.train(TrainConfig(out=out, **given), **how)
     except (training.Interrupted, training.Diverged) as stop:
         if is_leader():
-            with contextlib.suppress(OSError):  # the terminal may be what has gone
+            with contextlib.suppress(OSError):  # After SIGHUP, there is no terminal.
                 print(stop, file=sys.stderr)
         return stop.exit_status
     except UsageError:
         if out.parent == Path("runs"):
             with contextlib.suppress(OSError):
-                out.rmdir()  # only if it is empty
+                out.rmdir()  # This removes only an empty folder.
         raise
     if is_leader():
         summary = result.summary
@@ -95,7 +93,7 @@ def _train(given: dict[str, Any], resume: bool, profile: Path | None) -> int:
 def _sample(model: Any, config: TrainConfig) -> str:
     if config.data != "python-docs":
         return model.sample()
-    # That text also has tables and grammars, each after a blank line. So write only paragraphs.
+    # That text has tables and grammars after blank lines, so each sample stops at a blank line.
     paragraphs: list[str] = []
     while sum(map(len, paragraphs)) < 200 and len(paragraphs) < 5:
         paragraphs.append(model.sample("The ", seed=len(paragraphs)).partition("\n\n")[0])
