@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ddpkit.bench.train import WARM_UP_STEPS, Speed, run_benchmark, run_in_subprocess, table
-from ddpkit.data.sources import load_pieces
+from ddpkit.data.sources import load_text
 from ddpkit.models.presets import PRESETS
 
 Run = dict[str, Any]
@@ -37,7 +37,7 @@ class Sides:
 
     def __init__(self, data: str, scratch: Path, torch_python: str) -> None:
         self.data, self.tokens, self.torch_python = data, scratch / "tokens.npy", torch_python
-        text = np.frombuffer("".join(load_pieces(data)).encode("utf-32-le"), np.uint32)
+        text = np.frombuffer(load_text(data).encode("utf-32-le"), np.uint32)
         np.save(self.tokens, np.unique(text, return_inverse=True)[1])
         self.machine = run_benchmark(task="machine")
         self.device = "cuda" if self.machine["accelerators"] else "cpu"

@@ -1,7 +1,7 @@
 """A text's tokens, split for training and validation, and sampled in batches."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -11,40 +11,27 @@ from ddpkit.data.token_files import Tokens, tokens_of
 from ddpkit.data.tokenizers import Tokenizer, with_start
 from ddpkit.errors import UsageError
 
-MOST_HELD_OUT = 250_000  # tokens of many documents; a tenth of a large corpus would take hours
+# A collection of documents holds out no more tokens than this, or validation could take hours.
+MAX_HELD_OUT = 250_000
 
 
 class Corpus:
-    """The first nine tenths of a text train; the last tenth validates."""
+    """The first nine tenths of a text are for training, and the last tenth for validation."""
 
-    def __init__(
-        self, text: str | Iterable[str], tokenizer: Tokenizer, context: int, name: str = "the text"
-    ) -> None:
+    def __init__(self, text: str, tokenizer: Tokenizer, context: int) -> None:
         dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
-        chunks = [text] if isinstance(text, str) else text
-        ids = np.concatenate([tokenizer.encode(chunk).astype(dtype) for chunk in chunks])
-        ids = with_start(ids, tokenizer)
-        self._split(Tokens(ids, hashlib.sha256(ids.data).hexdigest()), context, name)
+        ids = with_start(tokenizer.encode(text), tokenizer).astype(dtype)
+        self._split(Tokens(ids, hashlib.sha256(ids.data).hexdigest()), context, "the text")
 
     @classmethod
     def read(
-        cls, source: Source, tokenizer: Tokenizer, context: int, validation: Source | None = None
+        cls, source: Source, tokenizer: Tokenizer, context: int, hold_out: bool = True
     ) -> Self:
-        """A corpus that stays on the disk. With `validation`, all of `source` trains."""
-        self = cls.read_training(source, tokenizer, context, hold_out=validation is None)
-        if validation is not None:
-            self.read_validation(validation, tokenizer)
-        return self
-
-    @classmethod
-    def read_training(
-        cls, source: Source, tokenizer: Tokenizer, context: int, hold_out: bool
-    ) -> Self:
-        """The first half of `read`. Without `hold_out`, `read_validation` must follow."""
+        """A memory-mapped corpus. Without `hold_out`, `read_validation` must follow."""
         self, tokens = cls.__new__(cls), tokens_of(source, tokenizer)
         if hold_out:
-            most = None if source.is_one_text else max(MOST_HELD_OUT, context + 1)
-            self._split(tokens, context, source.name, most)
+            max_held_out = None if source.is_one_text else max(MAX_HELD_OUT, context + 1)
+            self._split(tokens, context, source.name, max_held_out)
             return self
         _require_length(source.name, len(tokens.ids), context + 1, context)
         self.tokens, self.train, self.context = tokens.ids, tokens.ids, context
@@ -53,6 +40,7 @@ class Corpus:
         return self
 
     def read_validation(self, source: Source, tokenizer: Tokenizer) -> None:
+        """Validate on separate data."""
         tokens = tokens_of(source, tokenizer)
         _require_length(source.name, len(tokens.ids), 2, self.context)
         self.validation = tokens.ids
@@ -63,11 +51,13 @@ class Corpus:
         """What was read, and what was left out: a line for each source."""
         return "\n".join(file.report for file in self._files)
 
-    def _split(self, tokens: Tokens, context: int, name: str, most: int | None = None) -> None:
+    def _split(
+        self, tokens: Tokens, context: int, name: str, max_held_out: int | None = None
+    ) -> None:
         count = len(tokens.ids)
         _require_length(name, count, 10 * (context + 1), context)  # a tenth must fill a sequence
         self.tokens, self.context, self._files = tokens.ids, context, [tokens]
-        trained = max(count * 9 // 10, count - (most or count))
+        trained = max(count * 9 // 10, count - (max_held_out or count))
         self.train, self.validation = np.split(self.tokens, [trained])
         # A resumed run checks this, to be sure that it goes on with the same text.
         self.sha256 = tokens.sha256
@@ -80,7 +70,7 @@ class Corpus:
         A pure function of the seed and the step, so a resumed run needs no iterator's state. With
         `only`, just those examples are read, and the others are zeros.
         """
-        # Raw bits, because NumPy promises that those stay the same in its later versions.
+        # NumPy promises that raw bits, unlike its distributions, stay the same in later versions.
         bits = np.random.PCG64([seed, step]).random_raw((size, 3))
         starts = (bits[:, :1] % (len(self.train) - self.context)).astype(np.int64)
         sequences = self._read(self.train, starts + np.arange(self.context + 1), only)

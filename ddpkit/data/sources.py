@@ -18,13 +18,8 @@ SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2d
 
 def load_text(source: str | Path = "python-docs", text_field: str = "text") -> str:
     """The text of "python-docs", "shakespeare" or a file. A blank line separates records."""
-    return "".join(load_pieces(source, text_field))
-
-
-def load_pieces(source: str | Path, text_field: str = "text") -> list[str]:
-    """`load_text` in chunks. One emoji makes a whole string take four bytes a character."""
     if source == "python-docs":
-        return [python_docs()]
+        return python_docs()
     path = fetch_shakespeare() if source == "shakespeare" else existing_path(source)
     if path.is_dir():
         raise UsageError(f"{path} is a folder: put the text in one file and give its name")
@@ -34,13 +29,12 @@ def load_pieces(source: str | Path, text_field: str = "text") -> list[str]:
             f"({SIZE_LIMIT / 1e9:g} GB); use a part of it"
         )
     counts = Counts()
-    documents = documents_in(path, text_field, counts)
-    chunks = [chunk for document in documents for chunk in ("\n\n", *document)]
-    if not chunks:
+    text = "\n\n".join(map("".join, documents_in(path, text_field, counts)))
+    if not text:
         raise UsageError(f"{path} is empty: give a file with some text in it")
     if counts.windows_1252_files:
         warnings.warn(f"{path} is not UTF-8: reading it as Windows-1252", stacklevel=2)
-    return chunks[1:]
+    return text
 
 
 def existing_path(name: str | Path) -> Path:

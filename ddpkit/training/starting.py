@@ -33,7 +33,9 @@ def new_run(config: TrainConfig, revision: str | None, quiet: bool) -> tuple[Sto
     _announce_reading(source, quiet)
     at_revision, revision = _pinned(config, revision)
     model, tokenizer = new_model(at_revision)
-    corpus = Corpus.read(source, tokenizer, model.context, validation)
+    corpus = Corpus.read(source, tokenizer, model.context, hold_out=validation is None)
+    if validation is not None:
+        corpus.read_validation(validation, tokenizer)
     held_out = _held_out_files(source)
     run = StoredRun(
         config, model, tokenizer, corpus.sha256, source.format_version, held_out, revision
@@ -52,8 +54,8 @@ def resumed_run(config: TrainConfig, folder: RunFolder, quiet: bool) -> tuple[St
     source, validation = find_sources(config, run.data_format, run.held_out_files)
     _announce_reading(source, quiet)
     try:
-        corpus = Corpus.read_training(source, run.tokenizer, run.model.context, validation is None)
-    except UsageError as error:  # unknown characters, or too few: most likely other data
+        corpus = Corpus.read(source, run.tokenizer, run.model.context, hold_out=validation is None)
+    except UsageError as error:  # Unknown characters or too few tokens suggest other data.
         raise UsageError(f"{_other_data(run, source)}. Reading it failed: {error}") from error
     if corpus.sha256 != run.data_sha256:
         raise UsageError(_other_data(run, source))
@@ -114,14 +116,12 @@ def _checksum(params: PyTree) -> int:
 
 
 def stored_shapes(run: StoredRun, half: Any, folder: RunFolder) -> PyTree:
-    """Frozen weights are held in `half` only if they were saved in it, so no digit is lost."""
+    """The shapes to restore. Frozen weights are in `half` only if they were saved in that type."""
     model = run.model
     if not model.lora or half is None:
         return model.shapes()
-    saved_in_half = (
-        checkpoints.find_newest(folder.checkpoints).leaves["params/tokens"].dtype == half
-    )
-    return cast_frozen(half if saved_in_half else None, model, model.shapes())
+    embedding = checkpoints.find_newest(folder.checkpoints).leaves["params/tokens"]
+    return cast_frozen(half if embedding.dtype == half else None, model, model.shapes())
 
 
 def _pinned(config: TrainConfig, commit: str | None) -> tuple[TrainConfig, str | None]:

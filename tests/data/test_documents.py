@@ -9,10 +9,10 @@ import pytest
 
 from ddpkit import UsageError
 from ddpkit.data import text_files, token_files
-from ddpkit.data.corpus import MOST_HELD_OUT, Corpus
+from ddpkit.data.corpus import MAX_HELD_OUT, Corpus
 from ddpkit.data.documents import Source
 from ddpkit.data.file_formats import Counts
-from ddpkit.data.sources import load_pieces
+from ddpkit.data.sources import load_text
 from ddpkit.data.token_files import characters_of
 from ddpkit.data.tokenizers import CharTokenizer
 from ddpkit.training import TrainConfig, resume, train
@@ -136,11 +136,11 @@ def test_one_text_file_keeps_its_tokens_and_its_split(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("Many devices.\n\nOne answer.\n" * 100_000)
     tokenizer = CharTokenizer(characters_of(source := Source.find(tmp_path / "text.txt")))
     mapped = Corpus.read(source, tokenizer, 8)
-    held = Corpus(load_pieces(tmp_path / "text.txt"), tokenizer, 8)
+    held = Corpus(load_text(tmp_path / "text.txt"), tokenizer, 8)
     assert mapped.sha256 == held.sha256
     assert len(mapped.validation) == len(held.validation) == 270_000
     assert np.array_equal(mapped.batch(3, 4, 0)["inputs"], held.batch(3, 4, 0)["inputs"])
-    assert len(Corpus.read(Source.find(tmp_path), tokenizer, 8).validation) == MOST_HELD_OUT
+    assert len(Corpus.read(Source.find(tmp_path), tokenizer, 8).validation) == MAX_HELD_OUT
     part = mapped.batch(3, 4, 0, only=np.array([2]))["inputs"]
     assert np.array_equal(part, held.batch(3, 4, 0)["inputs"] * np.c_[[0, 0, 1, 0]])
 

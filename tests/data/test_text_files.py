@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from ddpkit import UsageError
-from ddpkit.data import text_files
+from ddpkit.data import text_files, token_files
 from ddpkit.data.corpus import Corpus
-from ddpkit.data.sources import SIZE_LIMIT, load_pieces, load_text
+from ddpkit.data.documents import Source
+from ddpkit.data.sources import SIZE_LIMIT, load_text
 from ddpkit.data.tokenizers import CharTokenizer
 
 TEXT = "“Déjà vu,” she said – it cost €5.\n\tThen a second line.\n" * 20
@@ -107,11 +108,12 @@ def test_a_folder_a_missing_file_and_a_huge_one_are_refused(tmp_path):
 
 def test_memory_stays_within_four_times_the_file(saved, monkeypatch):
     monkeypatch.setattr(text_files, "CHUNK", 2**14)
+    monkeypatch.setattr(token_files, "_GROUP", 2**14)
     path = saved(("One emoji 🙂 widens a whole string.\n" + "plain words\n" * 300_000).encode())
     tracemalloc.start()
     try:
-        pieces = load_pieces(path)
-        Corpus(pieces, CharTokenizer(set().union(*map(set, pieces))), context=64)
+        source = Source.find(path)
+        Corpus.read(source, CharTokenizer(token_files.characters_of(source)), context=64)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
