@@ -1,6 +1,6 @@
 """Each process's memory in creating, saving and restoring: `python benchmarks/checkpoints.py`.
 
-Processes share a GPT under zero3. The last two cases have the same share of different wholes.
+A GPT is sharded over the processes with zero3. The last two cases have shards of the same size.
 It reads Linux's record of a process's peak memory.
 """
 
@@ -36,11 +36,12 @@ def worker(processes: int, layers: int, folder: str, restoring: bool) -> None:
 
     config = GPTConfig(vocab_size=4096, layers=layers, heads=8, width=1024, context=16)
     strategy = ddpkit.parallelize(config.loss(), optax.adam(1e-3), "zero3", find_devices(processes))
-    whole, idle = 3 * total_bytes(config.shapes()) / 1e6, megabytes("VmRSS")
+    state_mb, idle = 3 * total_bytes(config.shapes()) / 1e6, megabytes("VmRSS")
 
     def report(line: str) -> None:
         if is_leader():
-            print(f"state {whole:5.0f} MB, share {whole / processes:4.0f} MB: {line}", flush=True)
+            shard_mb = state_mb / processes
+            print(f"state {state_mb:5.0f} MB, shard {shard_mb:4.0f} MB: {line}", flush=True)
 
     @contextlib.contextmanager
     def peak_of(what: str) -> Iterator[None]:

@@ -62,7 +62,7 @@ def throughput(model: str, args: argparse.Namespace, scratch: Path) -> dict[str,
     theirs["device"] = "cpu" if args.smoke else "cuda"
 
     runs: dict[str, list[Run]] = {name: [] for name in ["ddpkit", *args.baselines]}
-    for _ in range(args.repeats):  # in turns, so that a warm card slows both sides alike
+    for _ in range(args.repeats):  # Interleaved, so that a hot GPU slows both sides alike.
         runs["ddpkit"].append(run_benchmark(task="train", **both, **ours))
         for name in args.baselines:
             mode, _, attention = name.partition("/")

@@ -31,12 +31,12 @@ def losses(settings: dict[str, Any]) -> Iterator[float]:
     earlier = None
 
     for step in range(10_000):
-        windows = tokens[torch.randint(len(tokens) - context, (size, 1), device=device) + offsets]
+        sequences = tokens[torch.randint(len(tokens) - context, (size, 1), device=device) + offsets]
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, 10_000)
         kernel = sdpa_kernel(ATTENTION[settings["attention"]]) if on_gpu else None
         with torch.autocast(device, torch.bfloat16), kernel or contextlib.nullcontext():
-            loss = forward(windows[:, :-1].contiguous(), windows[:, 1:].contiguous())
+            loss = forward(sequences[:, :-1].contiguous(), sequences[:, 1:].contiguous())
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()

@@ -32,12 +32,12 @@ def matmul_rate(device: str) -> float:
 
 @torch.no_grad()
 def validate(model: nn.Module, tokens: Tensor, context: int) -> float:
-    """As ddpkit does: the mean over every token after the first, in windows of the context."""
-    whole = (len(tokens) - 1) // context * context
-    inputs, targets = (tokens[shift : whole + shift].view(-1, context) for shift in (0, 1))
+    """As ddpkit does: the mean over every token after the first, in sequences of the context."""
+    covered = (len(tokens) - 1) // context * context
+    inputs, targets = (tokens[shift : covered + shift].view(-1, context) for shift in (0, 1))
     batches = list(zip(inputs.split(32), targets.split(32), strict=True))
-    if whole + 1 < len(tokens):
-        batches.append((tokens[None, whole:-1], tokens[None, whole + 1 :]))
+    if covered + 1 < len(tokens):
+        batches.append((tokens[None, covered:-1], tokens[None, covered + 1 :]))
     return sum(model(x, y).item() * y.numel() for x, y in batches) / (len(tokens) - 1)
 
 
@@ -60,10 +60,10 @@ def train(rank: int, settings: dict[str, Any], meeting_place: str | None = None)
 
     for step in range(settings.get("count") or settings["steps"]):
         starts = torch.randint(len(training) - context, (size, 1))[rank::world]
-        windows = training[starts + torch.arange(context + 1)]
+        sequences = training[starts + torch.arange(context + 1)]
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, settings["steps"])
-        loss = wrapped(windows[:, :-1].contiguous(), windows[:, 1:].contiguous())
+        loss = wrapped(sequences[:, :-1].contiguous(), sequences[:, 1:].contiguous())
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()

@@ -12,10 +12,10 @@ import numpy as np
 import optax
 
 from ddpkit.actors.common import Client, choose_workers, require_count
+from ddpkit.options import LossFn
 from ddpkit.sharding import Batch, PyTree, batch_size
 from ddpkit.strategies.engine.loss import contribution
 
-LossFn = Callable[[PyTree, Batch], Any]
 BatchFn = Callable[[int], Batch]
 
 

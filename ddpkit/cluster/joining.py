@@ -54,7 +54,7 @@ def join(
         _initialize_jax(job, own_address)
         yield job
     except BaseException as error:
-        if not (isinstance(error, SystemExit) and not error.code):  # `sys.exit(0)` is no failure
+        if not (isinstance(error, SystemExit) and not error.code):  # `sys.exit(0)` is a success
             _abort_all(watchdog, job.worker_name, error)
         raise
     finally:

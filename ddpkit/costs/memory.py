@@ -186,7 +186,7 @@ def memory(
     if strategy.devices[0].platform == "tpu":  # A TPU pads arrays to tiles, unlike the formulas.
         raise UsageError(f"memory cannot read a TPU's programs: {USE_SIMULATED_DEVICES}")
     state, placed = strategy.place(params, model_state), strategy.place_batch(batch)
-    how = arrangement(strategy, params, batch)
+    how = parallel_config(strategy, params, batch)
     loss_fn, weights, inputs = _microbatch_loss(strategy, state, as_arrays(batch), how)
     if config is None:
         model_parallel_size = how.devices // how.data
@@ -262,7 +262,7 @@ def _constant_bytes(traced: Any) -> list[int]:
     return [total_bytes([x]) for x in found.values() if np.size(x) > SMALL_CONSTANT]
 
 
-def arrangement(strategy: Strategy, params: PyTree, batch: Batch) -> ParallelConfig:
+def parallel_config(strategy: Strategy, params: PyTree, batch: Batch) -> ParallelConfig:
     """A strategy's settings, as the formulas take them."""
     state, axes = strategy.abstract_state(params), strategy.mesh.shape
     arrays = [x for x in jax.tree.leaves(state.opt_state) if x.ndim]

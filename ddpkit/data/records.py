@@ -44,7 +44,7 @@ def json_line_texts(path: Path, file: IO[str], field: str) -> Iterator[str]:
 
 
 def table_texts(path: Path, encoding: str, field: str) -> Iterator[str]:
-    """The texts of a CSV or TSV file. The header shows which delimiter it has."""
+    """The texts of a CSV or TSV file. Its header shows which delimiter it has."""
     csv.field_size_limit(_LONGEST_CELL)
     with open_file(path, encoding=encoding) as file:
         header = next(line for line in file if line.strip())
@@ -53,7 +53,7 @@ def table_texts(path: Path, encoding: str, field: str) -> Iterator[str]:
     delimiter = max(delimiters, key=lambda each: len(next(csv.reader([header], delimiter=each))))
     column = partial(_column, path, encoding, field, delimiter=delimiter)
     if delimiter == "\t":
-        # Many programs write TSV without quoting. A file that breaks the quoting rules is theirs.
+        # Many programs write TSV without quoting, so a file with bad quotes is read that way.
         try:
             deque(column(), maxlen=0)
         except UsageError:
@@ -133,7 +133,7 @@ def _column(path: Path, encoding: str, field: str, **dialect: Any) -> Iterator[s
 
 def _text_of(record: Any, field: str, place: str) -> str:
     if not isinstance(record, dict):
-        raise UsageError(f'{place}: it is no object: write each record as {{"{field}": "..."}}')
+        raise UsageError(f'{place}: it is not an object: write each record as {{"{field}": "..."}}')
     _require_field(field, list(record), place)
     return _string(record[field], field, place)
 

@@ -54,8 +54,8 @@ class ModelConfig(ABC):
         """The `loss_fn`: per-token losses, for a batch of "inputs" and "targets", both `(B, T)`."""
 
     @abstractmethod
-    def scores(self, ends: PyTree, h: Array) -> Array:
-        """The logits for the last block's output. `ends` is the parameters outside the blocks."""
+    def scores(self, non_block: PyTree, h: Array) -> Array:
+        """The logits for the last block's output `h`, from the parameters outside the blocks."""
 
     def init(self, seed: int = 0) -> PyTree:
         """Initial parameters, as nested dicts of NumPy arrays."""

@@ -69,8 +69,8 @@ class GPTConfig(ModelConfig):
     def loss(self, unroll: bool = False) -> LayeredModel:
         return gpt_loss(self, unroll)
 
-    def scores(self, ends: PyTree, h: Array) -> Array:
-        return nnx.merge(_graphs(self)[0], ends).logits(h)
+    def scores(self, non_block: PyTree, h: Array) -> Array:
+        return nnx.merge(_graphs(self)[0], non_block).logits(h)
 
 
 def preset(name: str, vocab_size: int, dropout: float = 0.0) -> GPTConfig:

@@ -102,12 +102,13 @@ class LlamaConfig(ModelConfig):
     def loss(self, unroll: bool = False) -> LayeredModel:
         return _loss(self, unroll)
 
-    def scores(self, ends: PyTree, h: Array) -> Array:
-        return _rms_norm(self, ends["final_norm"], h) @ ends["tokens" if self.tied else "output"].T
+    def scores(self, non_block: PyTree, h: Array) -> Array:
+        table = non_block["tokens" if self.tied else "output"]
+        return _rms_norm(self, non_block["final_norm"], h) @ table.T
 
 
-def _embed(config: LlamaConfig, ends: PyTree, batch: Batch, split: Split) -> Array:
-    h = ops.look_up(jnp.asarray(ends["tokens"]), batch["inputs"].reshape(-1), split)
+def _embed(config: LlamaConfig, non_block: PyTree, batch: Batch, split: Split) -> Array:
+    h = ops.look_up(jnp.asarray(non_block["tokens"]), batch["inputs"].reshape(-1), split)
     return Dropout(config.dropout, batch, 0, config.dropout_masks)(h, site=0)
 
 
@@ -129,9 +130,9 @@ def _block(
     return h + dropout(_linear(weights["down"], hidden, split), site=2)
 
 
-def _head(config: LlamaConfig, ends: PyTree, h: Array, batch: Batch, split: Split) -> Array:
-    h, targets = split.enter(_rms_norm(config, ends["final_norm"], h)), batch["targets"]
-    table = jnp.asarray(ends["tokens" if config.tied else "output"])
+def _head(config: LlamaConfig, non_block: PyTree, h: Array, batch: Batch, split: Split) -> Array:
+    h, targets = split.enter(_rms_norm(config, non_block["final_norm"], h)), batch["targets"]
+    table = jnp.asarray(non_block["tokens" if config.tied else "output"])
     losses = ops.token_losses(h, table, targets.reshape(-1), config.vocab_size, split)
     return losses.reshape(targets.shape)
 

@@ -40,9 +40,8 @@ def merged(params: PyTree) -> PyTree:
     def plain(module: dict[str, Any]) -> dict[str, Any]:
         kept = {name: x for name, x in module.items() if not is_adapter(name)}
         if "lora_a" in module:
-            kept["kernel"] = module["lora_a"] @ module["lora_b"] + np.asarray(
-                module["kernel"], "f4"
-            )
+            update = module["lora_a"] @ module["lora_b"]
+            kept["kernel"] = update + np.asarray(module["kernel"], np.float32)
         return kept
 
     return {**params, "blocks": {name: plain(module) for name, module in params["blocks"].items()}}

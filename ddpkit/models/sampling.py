@@ -83,7 +83,7 @@ class _Decoder:
         self.config, self.window, self.cached_length = config, window, 0
         params = jax.tree.map(np.asarray, params)
         to_float32 = functools.partial(jnp.asarray, dtype=jnp.float32)
-        self.ends = jax.tree.map(to_float32, non_block_params(params))
+        self.non_block = jax.tree.map(to_float32, non_block_params(params))
         self.layers = [
             jax.tree.map(lambda x, row=row: to_float32(x[row]), params["blocks"])
             for row in range(config.layers)
@@ -97,19 +97,19 @@ class _Decoder:
             "inputs": np.array([ids[self.cached_length :]], np.int32),
             "positions": positions[None],
         }
-        h, self.cached_length = _embed(self.config, self.ends, batch), len(ids)
+        h, self.cached_length = _embed(self.config, self.non_block, batch), len(ids)
         for row, weights in enumerate(self.layers):
             cache = self.caches[row]
             h, self.caches[row] = _cached_block(self.config, self.window, weights, h, batch, cache)
-        return _logits(self.config, self.ends, h, len(positions) - 1)
+        return _logits(self.config, self.non_block, h, len(positions) - 1)
 
     def without_cache(self, ids: list[int]) -> Array:
         # One length for every call, so one compilation. No position sees the zeros after it.
         batch = {"inputs": np.array([ids + [0] * (self.window - len(ids))], np.int32)}
-        h = _embed(self.config, self.ends, batch)
+        h = _embed(self.config, self.non_block, batch)
         for weights in self.layers:
             h = _block(self.config, weights, h, batch)
-        return _logits(self.config, self.ends, h, len(ids) - 1)
+        return _logits(self.config, self.non_block, h, len(ids) - 1)
 
 
 @dataclass
@@ -134,13 +134,13 @@ class _CachedAttention(Split):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _embed(config: ModelConfig, ends: PyTree, batch: Batch) -> Array:
-    return config.loss().embed(ends, batch, UNSHARDED)
+def _embed(config: ModelConfig, non_block: PyTree, batch: Batch) -> Array:
+    return config.loss().embed(non_block, batch, UNSHARDED)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _block(config: ModelConfig, weights: PyTree, h: Array, batch: Batch) -> Array:
-    return config.loss().block(weights, h, batch, 0, UNSHARDED)  # only dropout asks which layer
+    return config.loss().block(weights, h, batch, 0, UNSHARDED)  # Only dropout uses the index.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
@@ -152,5 +152,5 @@ def _cached_block(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _logits(config: ModelConfig, ends: PyTree, h: Array, at: int) -> Array:
-    return config.scores(ends, h[at][None])[0]
+def _logits(config: ModelConfig, non_block: PyTree, h: Array, at: int) -> Array:
+    return config.scores(non_block, h[at][None])[0]

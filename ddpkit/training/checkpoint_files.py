@@ -2,7 +2,7 @@
 
 Each is written under a temporary name, given checksums and only then renamed, and an old one is
 removed only after that. So whenever the process dies, every checkpoint with a plain number is
-whole. Orbax's own retention would not keep to this: it deletes in place, and any numbered folder.
+complete. Orbax's own retention is not safe: it deletes in place, and deletes any numbered folder.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ import numpy as np
 from ddpkit.errors import UsageError
 from ddpkit.processes import all_reduce_max, barrier, is_leader
 from ddpkit.sharding import is_key, put
-from ddpkit.training.logs import write_whole
+from ddpkit.training.logs import write_atomically
 
 FORMAT_VERSION = 3
 SUBFOLDER = "checkpoints"  # where a run's folder keeps them
@@ -33,7 +33,7 @@ METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON file, which holds ours under "
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished"
 _OUR_LEFTOVERS = re.compile(r"(0|[1-9]\d*)\.unfinished(\.orbax-checkpoint-tmp(-\d+)?)?")
-_CHUNK_BYTES = 2**23  # a reader of any part of an array fetches whole chunks
+_CHUNK_BYTES = 2**23  # Reading a shard fetches every chunk that the shard touches.
 _SAVE_TIMEOUT = 6 * 3600  # seconds; Orbax's own ten minutes are short for a large model
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:(/|$)", re.IGNORECASE)  # `Path` turns s3:// into s3:/
 
@@ -69,7 +69,7 @@ class Writer:
         self.wait()
         _silence_failed_writes()
         _require_ours(self.folder)
-        # The step names it, unless that would not be the highest number, as when a cell runs again.
+        # Its name is the step, unless a higher number exists, as when a notebook cell runs again.
         numbers = [int(old.name) + 1 for old in list_checkpoints(self.folder)]
         path = self.folder / str(max([step, *numbers]))
         arrays = {name: _as_stored(x) for name, x in leaves.items()}
@@ -101,7 +101,7 @@ class Writer:
             self._pending.result()
 
     def wait(self) -> None:
-        """Return once the last checkpoint is whole."""
+        """Return once the last checkpoint is completely written."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -116,11 +116,12 @@ def _finish(orbax: Any, path: Path, keep: int | None) -> None:
             return
         files = sorted(file for file in unfinished.rglob("*") if file.is_file())
         checksums = {file.relative_to(unfinished).as_posix(): _crc32(file) for file in files}
-        write_whole(unfinished / _CHECKSUMS, json.dumps(checksums, indent=2) + "\n")
+        write_atomically(unfinished / _CHECKSUMS, json.dumps(checksums, indent=2) + "\n")
         unfinished.rename(path)
-    ours = [each for each in list_checkpoints(path.parent) if (each / _CHECKSUMS).exists()]
-    for old in [each for each in ours if (each / METADATA).exists()][:-keep] if keep else ():
-        shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # a crash leaves no half of it
+    found = list_checkpoints(path.parent)
+    ours = [each for each in found if (each / _CHECKSUMS).exists() and (each / METADATA).exists()]
+    for old in ours[:-keep] if keep else ():
+        shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # Renaming first makes it atomic.
 
 
 @contextlib.contextmanager
@@ -175,12 +176,12 @@ def require_shared(folder: Path) -> None:
     barrier()
     with contextlib.suppress(OSError):  # an NFS client may remember that the folder was missing
         folder.mkdir(parents=True, exist_ok=True)
-    (blind,) = all_reduce_max([0 if marker.exists() else jax.process_index()])
+    (rank,) = all_reduce_max([0 if marker.exists() else jax.process_index()])
     if is_leader():
         marker.unlink()
-    if blind:
+    if rank:
         raise UsageError(
-            f"process {blind} does not see the files that process 0 writes in {folder}: give every "
+            f"process {rank} does not see the files that process 0 writes in {folder}: give every "
             "process the same folder (out, or --out), on a file system that they share"
         )
 

@@ -40,7 +40,7 @@ class Checkpoint:
     def fill(self, part: str, template: PyTree) -> PyTree:
         """The stored `part` in the structure, shapes and dtypes of `template`."""
         stored = self.part(part)
-        # A leaf that is no array, such as an activation function, is not stored.
+        # A leaf that is not an array, such as an activation function, is not stored.
         wanted = {n: x for n, x in named_leaves({part: template}).items() if _is_array(x)}
         for name in wanted.keys() & stored.keys():  # frozen weights may follow the precision
             types = {str(stored[name].dtype), str(wanted[name].dtype)}
@@ -101,7 +101,7 @@ def load_params(folder: str | Path, like: PyTree) -> PyTree:
 
     This needs no strategy and no optimizer, and gives what `strategy.gather` gave. `like` gives the
     tree's structure: the initial parameters, their shapes, or the function that creates them.
-    Its leaves that are no arrays are kept. With several processes, all call this.
+    Leaves that are not arrays are kept. With several processes, all call this.
     """
     return _load_part(folder, "params", like)
 
@@ -135,16 +135,16 @@ def place(
     scaled = template.loss_scale and checkpoint.part("loss_scale")
     scale = checkpoint.fill("loss_scale", template.loss_scale) if scaled else None
     _warn_of_stored_hyperparams(checkpoint, strategy, template)
-    whole = strategy.prepare(State(**filled, loss_scale=scale, roles=template.roles))
+    prepared = strategy.prepare(State(**filled, loss_scale=scale, roles=template.roles))
 
     def read_shards(wanted: State) -> State:
-        named, fresh = by_name(wanted), by_name(whole)
+        named, fresh = by_name(wanted), by_name(prepared)
         found = files.load(checkpoint.path, {n: named[n] for n in named if n in checkpoint.leaves})
         arrays = (found[n] if n in found else shards.put_shards(fresh[n], named[n]) for n in named)
         parts = jax.tree.unflatten(jax.tree.structure(_parts(wanted)), arrays)
         return replace(wanted, **parts)
 
-    return strategy.assemble(whole, read_shards, fresh=False)
+    return strategy.assemble(prepared, read_shards, fresh=False)
 
 
 def to_store(strategy: Strategy, state: State) -> tuple[State, State]:
@@ -226,14 +226,14 @@ def _warn_of_stored_hyperparams(
     """optax.inject_hyperparams keeps settings in the state, where they outlive the optimizer."""
     leaves = checkpoint.leaves
     names = [name for name in leaves if name.startswith("opt_state/") and "/hyperparams/" in name]
-    # One with a state of its own follows a schedule, which sets it anew at every step.
+    # A hyperparameter with a state of its own follows a schedule, which sets it at every step.
     states = {name: name.replace("/hyperparams/", "/hyperparams_states/") + "/" for name in names}
     fixed = [name for name in names if not any(each.startswith(states[name]) for each in leaves)]
     if not fixed:
         return
     stored = files.load(checkpoint.path, {name: leaves[name] for name in fixed})
 
-    def settings() -> dict[str, Any]:  # under jit, nothing else of the fresh state is ever made
+    def settings() -> dict[str, Any]:  # Under jit, the rest of the fresh state is never allocated.
         shapes = template.roles.trainable(template.params)
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         fresh = named_leaves({"opt_state": strategy.optimizer.init(zeros)})

@@ -18,8 +18,8 @@ EvaluateFn: TypeAlias = Callable[[int, State], Mapping[str, float]]
 Evaluation: TypeAlias = EvaluateFn | Iterable[Batch]
 
 # An iterable without a length counts as endless beyond either limit.
-_MOST_BATCHES = 10_000
-_MOST_BYTES = 2**30
+_MAX_BATCHES = 10_000
+_MAX_BYTES = 2**30
 
 
 def as_function(strategy: Strategy, evaluate: Evaluation) -> EvaluateFn:
@@ -67,7 +67,7 @@ def _read_all(batches: Iterable[Batch]) -> list[Batch]:
     for batch in batches:
         held.append(batch)
         size += sum(x.nbytes for x in jax.tree.leaves(as_arrays(batch)))
-        if len(held) > _MOST_BATCHES or size > _MOST_BYTES:
+        if len(held) > _MAX_BATCHES or size > _MAX_BYTES:
             raise UsageError(
                 f"evaluate seems endless, since it still goes on after {len(held):,} batches: give "
                 "a list, such as list(itertools.islice(batches, 100))"

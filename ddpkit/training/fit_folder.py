@@ -15,7 +15,7 @@ import filelock
 from ddpkit.errors import UsageError
 from ddpkit.processes import is_leader
 from ddpkit.training.checkpoint_files import SUBFOLDER, list_checkpoints, local_path
-from ddpkit.training.logs import MetricsLog, Record, as_lines, write_whole
+from ddpkit.training.logs import MetricsLog, Record, as_lines, write_atomically
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -59,23 +59,23 @@ class Folder:
     def open_log(self, step: int) -> MetricsLog:
         """Open the logs to go on from `step`. Whatever they hold beyond that is set aside."""
         for path in list_checkpoints(self.checkpoints):
-            if int(path.name) > step:  # damaged, or the run would have resumed from it
+            if int(path.name) > step:  # It is damaged, or the run would have resumed from it.
                 path.rename(_unused(path, ".damaged{}"))
         history, stored = self.history(step), self._log_bytes()
         kept = as_lines(history)
         if not stored.startswith(kept):
-            write_whole(copy := _unused(self.metrics, ".damaged{}.jsonl"), stored)
+            write_atomically(copy := _unused(self.metrics, ".damaged{}.jsonl"), stored)
             warnings.warn(
                 f"{self.metrics} is damaged or was edited: going on with the {len(history)} "
                 f"records that can be read, and keeping the file as it was in {copy.name}",
                 stacklevel=3,
             )
         elif stored != kept:  # steps that no checkpoint holds, and that will be taken again
-            write_whole(_unused(self.metrics, ".unsaved{}.jsonl"), stored.removeprefix(kept))
+            write_atomically(_unused(self.metrics, ".unsaved{}.jsonl"), stored.removeprefix(kept))
         return MetricsLog(self.metrics, self.events, history)
 
     def history(self, last_step: float = float("inf")) -> list[Record]:
-        """The records up to `last_step`, in order. Lines that are no records are left out."""
+        """The records up to `last_step`, in order. Malformed lines are left out."""
         records = filter(None, map(_parse_record, self._log_bytes().splitlines()))
         by_step = {record["step"]: record for record in records}
         return [by_step[step] for step in sorted(by_step) if step <= last_step]

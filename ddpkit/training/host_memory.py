@@ -9,7 +9,7 @@ from ddpkit.training.config import TrainConfig
 # Options of glibc's mallopt, from malloc.h.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX, _ARENA_MAX = -1, -2, -4, -8
 THREAD_HEAP_BYTES = 64 * 2**20  # glibc's limit for every heap but the main one
-_SCRATCH_BYTES = 100  # for each token, layer and unit of width, by the compiler's account of `tiny`
+_SCRATCH_BYTES = 100  # per token, layer and hidden unit, as the compiler reports for `tiny`
 
 
 def keep_freed_memory(config: TrainConfig | None = None) -> None:
@@ -17,7 +17,7 @@ def keep_freed_memory(config: TrainConfig | None = None) -> None:
 
     XLA asks for a step's scratch space anew at every step. By default a block that large comes
     straight from the system, and touching each of its pages again is a page fault. The setting
-    holds for the whole process, so only the command line makes it.
+    holds for the whole process, so only the command line calls this.
     """
     if platform.libc_ver()[0] != "glibc":
         return

@@ -30,7 +30,7 @@ class MetricsLog:
     def __init__(self, lines: Path, events: Path, history: Sequence[Record]) -> None:
         from tensorboardX import RecordWriter
 
-        write_whole(lines, as_lines(history))
+        write_atomically(lines, as_lines(history))
         self._count = len(history)
         self._lines = lines.open("ab", buffering=0)
         events.mkdir(exist_ok=True)
@@ -75,7 +75,7 @@ class MetricsLog:
         self._events.write(event.SerializeToString())
 
 
-def write_whole(path: Path, text: str | bytes) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Replace a file atomically, so that a crash leaves the old one or the new, never half."""
     unfinished = path.with_name(f".{path.name}.tmp")
     try:

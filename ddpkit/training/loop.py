@@ -82,9 +82,13 @@ def fit(
     the batches run out. Whatever is raised, the last good step is saved first, and the exception's
     `fit_result` holds it, as a `FitResult` with `gather=False`.
     """
-    _check_arguments(
-        steps, out, resume, evaluate, evaluate_every, checkpoint_every, keep_checkpoints
-    )
+    _require_counts(steps=steps or 0, evaluate_every=evaluate_every)
+    _require_counts(checkpoint_every=checkpoint_every, keep_checkpoints=keep_checkpoints)
+    require_within("steps", steps)
+    if out is None and (resume or checkpoint_every):
+        raise UsageError(f"{'resume' if resume else 'checkpoint_every'} needs a folder: set out")
+    if evaluate is None and evaluate_every:
+        raise UsageError("evaluate_every needs something to evaluate: set evaluate")
     folder = out if out is None or isinstance(out, Folder) else Folder(out)
     evaluate_fn = None if evaluate is None else as_function(strategy, evaluate)
 
@@ -117,7 +121,7 @@ def fit(
             progress=stack.enter_context(Progress(step, steps, quiet, strategy.notes)),
             stop=stop,
         )
-        del state  # or the first state would stay in the devices' memory throughout
+        del state  # Otherwise the first state would stay in the devices' memory throughout.
         try:
             trainer.run()
             return _result(trainer, gather)
@@ -164,26 +168,7 @@ def _first_state(
     return checkpoints.place(checkpoint, strategy, params, model_state), checkpoint.step
 
 
-def _check_arguments(
-    steps: int,
-    out: object,
-    resume: bool,
-    evaluate: object,
-    evaluate_every: int | None,
-    checkpoint_every: int | None,
-    keep_checkpoints: int | None,
-) -> None:
-    counts = {
-        "steps": steps or 0,
-        "evaluate_every": evaluate_every,
-        "checkpoint_every": checkpoint_every,
-        "keep_checkpoints": keep_checkpoints,
-    }
+def _require_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and not COUNT.holds(count):
             raise UsageError(f"{name} is {count!r}: use {COUNT.needed}")
-    require_within("steps", steps)
-    if out is None and (resume or checkpoint_every):
-        raise UsageError(f"{'resume' if resume else 'checkpoint_every'} needs a folder: set out")
-    if evaluate is None and evaluate_every:
-        raise UsageError("evaluate_every needs something to evaluate: set evaluate")

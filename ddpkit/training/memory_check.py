@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from ddpkit.costs.footprint import model_memory
-from ddpkit.costs.memory import arrangement, total_bytes
+from ddpkit.costs.memory import parallel_config, total_bytes
 from ddpkit.errors import UsageError
 from ddpkit.models.description import ModelConfig
 from ddpkit.strategies import Strategy
@@ -17,10 +17,11 @@ REMEDY = (
 
 
 def check_memory(model: ModelConfig, strategy: Strategy, batch_size: int) -> None:
+    """Raise `UsageError` if the run needs more memory than the host or a device has."""
     shapes = model.shapes()
-    layout = arrangement(strategy, shapes, {"inputs": np.broadcast_to(np.int8(0), batch_size)})
-    step, device = model_memory(model, layout), strategy.mesh.local_devices[0]
-    # The host makes its devices' first weights, and a batch's sequences with their 64-bit indices.
+    how = parallel_config(strategy, shapes, {"inputs": np.broadcast_to(np.int8(0), batch_size)})
+    step, device = model_memory(model, how), strategy.mesh.local_devices[0]
+    # The host holds its devices' initial weights, and a batch's tokens with their 64-bit indices.
     own_weights = min(total_bytes(shapes), 2 * step.parameters * len(strategy.mesh.local_devices))
     on_host = own_weights + 16 * batch_size * model.context
     if device.platform == "cpu":  # simulated devices share the machine's memory

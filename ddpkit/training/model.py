@@ -24,7 +24,7 @@ SHAPE = ("layers", "heads", "width", "context")
 
 @dataclass(frozen=True, repr=False)
 class TextModel:
-    """All that it takes to continue a text. `config` is a `GPTConfig` or a `LlamaConfig`."""
+    """A language model with its tokenizer. `config` is a `GPTConfig` or a `LlamaConfig`."""
 
     config: Any
     tokenizer: Tokenizer
@@ -74,10 +74,8 @@ class TextModel:
 def load_pretrained(name: str, context: int | None = None) -> TextModel:
     """A published GPT-2 or Llama, by its name on the Hugging Face Hub or from a folder."""
     model = _with_context(pretrained.read_config(name := str(name)), context, name)
-    tokenizer, model = (
-        _model_tokenizer(name, model.vocab_size),
-        pretrained.match_weights(name, model),
-    )
+    tokenizer = _model_tokenizer(name, model.vocab_size)
+    model = pretrained.match_weights(name, model)
     return TextModel(model, tokenizer, pretrained.read_params(name, model))
 
 
@@ -98,7 +96,7 @@ def find_sources(
 
 
 def new_model(config: TrainConfig) -> tuple[Any, Tokenizer]:
-    """The shape and the tokenizer of the model that a new run starts from."""
+    """The configuration and the tokenizer of the model that a new run starts from."""
     if config.init_from is None:
         tokenizer = _new_tokenizer(config)
         return describe(config, tokenizer.vocab_size), tokenizer
@@ -108,7 +106,7 @@ def new_model(config: TrainConfig) -> tuple[Any, Tokenizer]:
 
 
 def describe(config: TrainConfig, vocab_size: int | None = None) -> Any:
-    """The shape of the starting model. That of a published one needs only its config.json."""
+    """The configuration of a run's model. For a published model, this reads only config.json."""
     trained_as: Any = {"dropout": config.dropout, "lora": config.lora or 0}
     if (name := config.init_from) is None:
         if vocab_size is None:
@@ -178,7 +176,7 @@ def _model_tokenizer(name: str, vocab_size: int) -> Tokenizer:
 def _tokenizer_settings(name: str) -> PublishedSettings:
     """The files beside a tokenizer.json, with the priorities that they have in transformers."""
     config = _read_json(name, "tokenizer_config.json") or {}
-    if "added_tokens_decoder" not in config:  # an older layout names its special tokens apart
+    if "added_tokens_decoder" not in config:  # Older models keep special tokens in another file.
         special = _read_json(name, "special_tokens_map.json") or {}
         config |= {key: _as_in_tokenizer_config(token) for key, token in special.items()}
     default = hub.fetch_if_there(name, "chat_template.jinja")

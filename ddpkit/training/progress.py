@@ -48,7 +48,7 @@ class Progress:
             self._bar.close()
 
     def busy(self, doing: str) -> None:
-        """Say why the bar stands still, until the next step. A log file is spared this."""
+        """Show why the bar has paused, until the next step. Only a terminal is redrawn for it."""
         with _ignoring_closed_output():
             self._bar.set_postfix_str(f"{self._loss} {doing}", refresh=sys.stderr.isatty())
 

@@ -23,9 +23,9 @@ from ddpkit.training import checkpoints
 from ddpkit.training.checkpoint_files import FORMAT_VERSION, require_known_format
 from ddpkit.training.config import TrainConfig
 from ddpkit.training.fit_folder import Folder
-from ddpkit.training.logs import Record, write_whole
+from ddpkit.training.logs import Record, write_atomically
 from ddpkit.training.model import SHAPE, TextModel
-from ddpkit.utils.limits import MOST
+from ddpkit.utils.limits import LIMITS
 
 _FAMILIES: dict[str, Any] = {"gpt": GPTConfig, "llama": LlamaConfig}
 # These entries of summary.json describe the steps, so a resume that takes no step keeps them.
@@ -70,7 +70,7 @@ class RunFolder(Folder):
             raise UsageError(f"--out {self.path} is a file: give a new folder")
         if self.settings.exists():
             if not (self.history() or self.checkpoints.exists()):
-                self.read_config()  # it is ours, and failed before its first step: nothing to lose
+                self.read_config()  # A run that failed before its first step has nothing to lose.
                 return
             raise UsageError(
                 f"{self.path} already holds a run: add --resume to go on with it, or choose "
@@ -119,7 +119,7 @@ class RunFolder(Folder):
 
     def _config(self, stored: dict[str, Any]) -> TrainConfig:
         # Format 1 read every file as plain text, and stored even a number of steps past the limit.
-        steps = min(stored["config"]["steps"], MOST["steps"])
+        steps = min(stored["config"]["steps"], LIMITS["steps"])
         return TrainConfig(**{"text_field": "", **stored["config"], "steps": steps}, out=self.path)
 
     @contextlib.contextmanager
@@ -161,11 +161,11 @@ class RunFolder(Folder):
         }
         if isinstance(run.tokenizer, BytePairTokenizer):
             stored |= asdict(run.tokenizer.settings)
-        write_whole(self.settings, json.dumps(stored, indent=2) + "\n")
-        write_whole(self.tokenizer, run.tokenizer.to_json())
+        write_atomically(self.settings, json.dumps(stored, indent=2) + "\n")
+        write_atomically(self.tokenizer, run.tokenizer.to_json())
 
     def stored_timings(self) -> dict[str, Any]:
-        """What summary.json says about the speed of the steps, if the run had finished."""
+        """What summary.json says about throughput and hardware, if the run had finished."""
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             summary = dict(json.loads(self.summary.read_bytes()))
             return {name: summary[name] for name in _TIMINGS if name in summary}
@@ -185,8 +185,8 @@ class RunFolder(Folder):
         axes.set(title=title, xlabel="step", ylabel="loss (nats a token)")
         axes.legend(frameon=False)
         figure.savefig(picture := io.BytesIO())
-        write_whole(self.picture, picture.getvalue())
-        write_whole(self.summary, json.dumps(summary, indent=2) + "\n")
+        write_atomically(self.picture, picture.getvalue())
+        write_atomically(self.summary, json.dumps(summary, indent=2) + "\n")
 
 
 def _checksum(tokenizer: Tokenizer) -> int:
@@ -207,7 +207,7 @@ def fresh_folder(parent: Path = Path("runs")) -> Path:
 
 
 def load_model(path: str | Path) -> TextModel:
-    """The model in a run's newest whole checkpoint, whatever it was trained on."""
+    """The model in a run's newest intact checkpoint, whatever it was trained on."""
     folder = RunFolder(path)
     run = folder.read()
     if not checkpoints.list_checkpoints(folder.checkpoints):
@@ -222,5 +222,5 @@ def load_model(path: str | Path) -> TextModel:
 def read_history(path: str | Path) -> list[Record]:
     """The lines of a run's metrics.jsonl, also while it trains."""
     folder = RunFolder(path)
-    folder.read_config()  # says so if this is no run
+    folder.read_config()  # This refuses a folder that does not hold a run.
     return folder.history()

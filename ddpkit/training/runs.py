@@ -43,7 +43,7 @@ from ddpkit.training.starting import first_params, new_run, resumed_run, stored_
 
 OnStep: TypeAlias = Callable[[Record], None] | None
 
-ESTIMATE_BATCHES = 8  # of validation text, for each point of the curve
+ESTIMATE_BATCHES = 8  # validation batches for each point of the loss curve
 BUCKET_MB = 25  # for the hand-written all-reduces; the size that PyTorch's DDP uses
 _PATHS = ("data", "val_data", "tokenizer", "init_from", "out")  # may differ between machines
 
@@ -150,7 +150,7 @@ class _Data:
 
     def estimate(self, step: int, state: State) -> Record:
         """The loss on a few validation batches."""
-        if step % self.estimate_every:  # the last step, after which the whole text is validated
+        if step % self.estimate_every:  # This is the last step, and full validation follows.
             return {}
         batches = self.corpus.validation_batches(
             self.batch_size, ESTIMATE_BATCHES, self.own_examples
@@ -250,7 +250,7 @@ def _inspect(folder: RunFolder | None, resuming: bool) -> tuple[TrainConfig | No
 def _record_start(
     folder: RunFolder | None, run: StoredRun, earlier: TrainConfig | None, step: int
 ) -> None:
-    """Store the settings, once `fit` has found nothing to refuse."""
+    """Store the settings. `fit` calls this after its own checks, so a refusal changes no file."""
     if folder is None or not is_leader():
         return
     if earlier:
@@ -274,7 +274,7 @@ def _warn_of_changes(before: TrainConfig, config: TrainConfig) -> None:
 
 @contextlib.contextmanager
 def _with_advice(config: TrainConfig) -> Iterator[None]:
-    """Add to the loop's errors what to type next. They keep their `fit_result`."""
+    """Add command-line advice to the errors of `fit`. They keep their `fit_result`."""
     try:
         yield
     except Diverged as error:

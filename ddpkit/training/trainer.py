@@ -66,7 +66,7 @@ class Trainer:
         """Train, save the last step, and then raise whatever has ended the run early."""
         self._prefetch()
         if self.batches.error and not self.batches.ready and not self.stop.received:
-            raise self.batches.error  # nothing to save, and the others may be in `place_batch`
+            raise self.batches.error  # Nothing needs saving, and others may wait in `place_batch`.
         while self._agree_to_step():
             self._take_step()
             self._prefetch()
@@ -87,7 +87,7 @@ class Trainer:
             return None
         if not _all_arrive(f"rescue-{self.step}", FAILED_WAIT_SECONDS):
             return f"Step {self.step} is not saved: the other processes did not stop at that step."
-        if self._saving:  # a second try would fail again, or defy a second Ctrl-C
+        if self._saving:  # A second try would fail again, or would ignore a second Ctrl-C.
             return f"Saving step {self.step} did not finish."
         try:
             while self._healthy and self._unread:
@@ -227,7 +227,7 @@ class Trainer:
             if self.log:  # no checkpoint is ever ahead of the log
                 self.log.catch_up(self.history)
                 self.log.sync()
-            # The weights of a run that float16 gave up on take no earlier checkpoint's place.
+            # After the loss scale is exhausted, all earlier checkpoints are kept.
             keep = None if isinstance(self._error, divergence.Diverged) else self.keep_checkpoints
             checkpoints.start_saving(self.writer, arrays, shapes, keep)
             self._saved_step, self._saved_at, self._save_is_due = self.step, time.monotonic(), False
@@ -238,7 +238,7 @@ class Trainer:
 
     def _checked_arrays(self) -> tuple[State, State]:
         arrays, shapes = checkpoints.to_store(self.strategy, self.state)
-        # A step's loss comes from before its update, so a finite loss does not vouch for the state.
+        # A step's loss comes from before its update, so the state may be NaN despite a finite loss.
         if not checkpoints.is_finite(arrays):
             self._healthy = False
             raise divergence.diverged(f"the state holds NaN or infinity after step {self.step}")

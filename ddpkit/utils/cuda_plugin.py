@@ -1,4 +1,4 @@
-"""Load JAX's CUDA plugin only once it is needed, where it can do nothing but compile.
+"""On a machine with no GPU, load JAX's CUDA plugin only when a rehearsal needs its compiler.
 
 `ddpkit[rehearse]` installs the plugin without CUDA's libraries. JAX would load its 500 MB at every
 start, and print a traceback about those libraries.

@@ -1,11 +1,11 @@
-"""The most that a size or a count may be. Each is well above real use, and catches a slip."""
+"""Upper limits for sizes and counts. Each is well above real use, so it catches only typos."""
 
 import os
 from pathlib import Path
 
 from ddpkit.errors import UsageError
 
-MOST = {
+LIMITS = {
     "layers": 2**11,
     "heads": 2**12,
     "width": 2**18,
@@ -27,15 +27,15 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def require_within(name: str, value: int | None, spelled: str = "") -> None:
-    """Refuse a value above `MOST[name]`. `spelled` is the name that the caller knows it by."""
-    if value is not None and value > MOST[name]:
+    """Refuse a value above `LIMITS[name]`. `spelled` replaces `name` in the message."""
+    if value is not None and value > LIMITS[name]:
         raise UsageError(
-            f"{spelled or name} is {value:,}, which is past the limit: use at most {MOST[name]:,}"
+            f"{spelled or name} is {value:,}, which is past the limit: use at most {LIMITS[name]:,}"
         )
 
 
 def host_bytes() -> float:
-    """The memory that this process could have at best."""
+    """The most memory that this process could use: RAM and swap, or its container's limit."""
     import psutil
 
     if stated := os.environ.get("DDPKIT_MEMORY_GB"):

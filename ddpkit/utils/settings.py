@@ -6,7 +6,7 @@ from dataclasses import field, fields
 from typing import Any, NamedTuple
 
 from ddpkit.errors import UsageError, either
-from ddpkit.utils.limits import MOST, require_within
+from ddpkit.utils.limits import LIMITS, require_within
 
 
 class Rule(NamedTuple):
@@ -42,5 +42,5 @@ def check_settings(settings: Any, spelled: Callable[[str], str] = str) -> None:
         rule, value = each.metadata.get("rule"), getattr(settings, each.name)
         if rule and value is not None and not rule.holds(value):
             raise UsageError(f"{spelled(each.name)} is {value!r}: use {rule.needed}")
-        if each.name in MOST:
+        if each.name in LIMITS:
             require_within(each.name, value, spelled(each.name))

@@ -1,10 +1,10 @@
-"""Rows of text in columns."""
+"""Format a table as plain text."""
 
 from collections.abc import Collection, Sequence
 
 
 def format_table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list[str]:
-    """A line for each row. The columns numbered in `left` hold words, and the others figures."""
+    """A line for each row. The columns in `left` are left-aligned, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
     def aligned(column: int, cell: str) -> str:

@@ -16,7 +16,13 @@ from jax.sharding import PartitionSpec as P
 
 import ddpkit
 from ddpkit.costs.footprint import ParallelConfig, model_activations, model_memory, param_sizes
-from ddpkit.costs.memory import arrangement, compiled_memory, held_bytes, saved_arrays, total_bytes
+from ddpkit.costs.memory import (
+    compiled_memory,
+    held_bytes,
+    parallel_config,
+    saved_arrays,
+    total_bytes,
+)
 from ddpkit.costs.step import bytes_sent
 from ddpkit.devices import find_devices
 from ddpkit.models.gpt import GPTConfig, gpt_loss, init_params, param_shapes
@@ -44,7 +50,7 @@ def report_and_traffic(loss_fn, params, batch, name, n, config=None, **options):
     strategy = ddpkit.parallelize(loss_fn, ADAM, name, find_devices(8)[:n], donate=True, **options)
     report = ddpkit.memory(strategy, params, batch, config=config)
     sent = ddpkit.traffic(strategy.step, strategy.place(params), strategy.place_batch(batch))
-    return report, sent, arrangement(strategy, params, batch)
+    return report, sent, parallel_config(strategy, params, batch)
 
 
 @functools.cache
@@ -229,5 +235,5 @@ def test_the_formulas_hold_for_a_llama(name, lora, devices):
     report = ddpkit.memory(strategy, params, batch, config=config)
     assert report, report
     sent = ddpkit.traffic(strategy.step, strategy.place(params), strategy.place_batch(batch))
-    planned = sum(bytes_sent(config, arrangement(strategy, params, batch)).values())
+    planned = sum(bytes_sent(config, parallel_config(strategy, params, batch)).values())
     assert sent.bytes_sent == pytest.approx(planned, rel=0.01)

@@ -96,7 +96,7 @@ def test_another_field_or_none(read, name):
     [
         (b'{"text": "cut', "not JSON"),
         (b"[" * 100_000, "not JSON"),
-        (b'["text"]', "no object"),
+        (b'["text"]', "not an object"),
         (b'{"body": "x"}', r"no 'text', only \['body'\].*--text-field"),
         (b'{"text": null}', "is null: give a string"),
         (b'{"text": "caf\xe9"}', "UTF-8"),
@@ -111,7 +111,7 @@ def test_a_malformed_line_is_named_by_file_and_number(read, line, cause):
 
 REFUSED = {
     "cut.json": (json.dumps(RECORDS).encode()[:-9], "record 4: it is not JSON"),
-    "strings.json": (b'["one", "two"]', "record 1: it is no object"),
+    "strings.json": (b'["one", "two"]', "record 1: it is not an object"),
     "nested.json": (json.dumps({"rows": RECORDS}).encode(), r"no 'text', only \['rows'\]"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "damaged"),
     "plain.jsonl.gz": (LINES.encode(), "not gzip"),

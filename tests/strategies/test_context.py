@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import ddpkit
-from ddpkit.costs.memory import arrangement, compiled_memory
+from ddpkit.costs.memory import compiled_memory, parallel_config
 from ddpkit.costs.step import bytes_sent
 from ddpkit.models.gpt import GPTConfig
 from ddpkit.models.layered import LayeredModel
@@ -65,7 +65,7 @@ def test_it_sends_what_the_formula_says(options, devices):
     strategy, batch = ring(LONG, devices, **options), batch_of(LONG)
     arguments = strategy.place(LONG.streamed(0)), strategy.place_batch(batch)
     sent = ddpkit.traffic(strategy.step, *arguments)
-    planned = bytes_sent(LONG, arrangement(strategy, LONG.shapes(), batch))
+    planned = bytes_sent(LONG, parallel_config(strategy, LONG.shapes(), batch))
     assert sent.bytes_sent == pytest.approx(sum(planned.values()), rel=0.01)
     keys = 4 * 3 * 128 * 2 * 16  # layers, hops, a device's tokens, keys and values, their width
     by_hand = keys * ((3 * 4 + 4) if "remat" in options else (2 * 2 + 4))  # 2 examples or 2 shares

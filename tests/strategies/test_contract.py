@@ -11,7 +11,7 @@ import pytest
 
 import ddpkit
 from ddpkit.costs.footprint import model_memory
-from ddpkit.costs.memory import arrangement, compiled_memory, held_bytes, total_bytes
+from ddpkit.costs.memory import compiled_memory, held_bytes, parallel_config, total_bytes
 from ddpkit.costs.step import bytes_sent
 from ddpkit.models.gpt import GPTConfig, gpt_loss, init_params, is_matrix
 from ddpkit.models.llama import LlamaConfig
@@ -237,7 +237,7 @@ def test_zero_on_a_mesh_holds_and_sends_what_the_formulas_say(zero, mesh, device
     strategy = ddpkit.parallelize(
         gpt_loss(WIDE), optax.adam(0.1), "hybrid", devices, mesh=mesh, zero=zero, donate=True
     )
-    state, how = strategy.place(params), arrangement(strategy, params, batch)
+    state, how = strategy.place(params), parallel_config(strategy, params, batch)
     weights = total_bytes(params)
     assert held_bytes(state.opt_state) == pytest.approx(2 * weights / 8, rel=0.02)
     copies = 1 if zero == 3 else mesh["data"]
@@ -265,7 +265,7 @@ def test_frozen_weights_have_no_gradient_to_send_and_no_optimizer_state(name, de
     strategy = ddpkit.parallelize(
         config.loss(), optax.adam(0.1), name, devices[:4], trainable=config.trainable
     )
-    state, how = strategy.place(config.streamed(0)), arrangement(strategy, params, batch)
+    state, how = strategy.place(config.streamed(0)), parallel_config(strategy, params, batch)
     adapters = total_bytes(params) - total_bytes(WIDE.shapes())
     assert held_bytes(state.opt_state) == 4 + 2 * adapters / (1 if name == "ddp" else 4)
     assert held_bytes(state.params) == total_bytes(params) / (4 if name == "zero3" else 1)
