@@ -56,11 +56,15 @@ class Folder:
                     ) from None
             yield
 
+    def set_aside_after(self, resumed_from: Path) -> None:
+        """Rename the later checkpoints. They are damaged, or the run would have resumed there."""
+        # Compare numbers and not steps, since `save` may number a checkpoint above its step.
+        for path in list_checkpoints(self.checkpoints):
+            if int(path.name) > int(resumed_from.name):
+                path.rename(_unused(path, ".damaged{}"))
+
     def open_log(self, step: int) -> MetricsLog:
         """Open the logs to go on from `step`. Whatever they hold beyond that is set aside."""
-        for path in list_checkpoints(self.checkpoints):
-            if int(path.name) > step:  # It is damaged, or the run would have resumed from it.
-                path.rename(_unused(path, ".damaged{}"))
         history, stored = self.history(step), self._log_bytes()
         kept = as_lines(history)
         if not stored.startswith(kept):

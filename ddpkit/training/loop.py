@@ -13,6 +13,7 @@ from ddpkit.sharding import PyTree, to_host
 from ddpkit.strategies import State, Strategy
 from ddpkit.training import checkpoints
 from ddpkit.training.checkpoint_files import Writer, require_shared
+from ddpkit.training.checkpoints import Checkpoint
 from ddpkit.training.evaluation import Evaluation, as_function
 from ddpkit.training.fit_folder import Folder
 from ddpkit.training.logs import Record
@@ -97,12 +98,19 @@ def fit(
         if folder:
             stack.enter_context(folder.locked())
             require_shared(folder.path)
-        state, step = _first_state(strategy, params, model_state, folder, resume, steps)
+        checkpoint = _checkpoint_to_resume(folder, resume, steps) if folder else None
+        if checkpoint:
+            state = checkpoints.place(checkpoint, strategy, params, model_state)
+        else:
+            state = strategy.place(params, model_state)
+        step = checkpoint.step if checkpoint else 0
         upcoming = remaining(batches, step, steps, resumable=folder is not None)
         history = folder.history(step) if folder else []
         barrier()  # every process has read the folder before the leader changes it
         if on_start:
             on_start(step)
+        if folder and checkpoint and is_leader():
+            folder.set_aside_after(checkpoint.path)
         log = stack.enter_context(folder.open_log(step)) if folder and is_leader() else None
         trainer = Trainer(
             strategy=strategy,
@@ -141,31 +149,24 @@ def _result(trainer: Trainer, gather: bool) -> FitResult:
     return replace(result, params=strategy.gather(state), model_state=model_state)
 
 
-def _first_state(
-    strategy: Strategy,
-    params: PyTree,
-    model_state: PyTree,
-    folder: Folder | None,
-    resume: bool,
-    steps: int,
-) -> tuple[State, int]:
-    if folder and not resume:
+def _checkpoint_to_resume(folder: Folder, resume: bool, steps: int) -> Checkpoint | None:
+    if not resume:
         folder.require_unused()
-    if not (folder and checkpoints.list_checkpoints(folder.checkpoints)):
-        if folder and resume and checkpoints.holds_saved_checkpoints(folder.path):
+    if not checkpoints.list_checkpoints(folder.checkpoints):
+        if resume and checkpoints.holds_saved_checkpoints(folder.path):
             raise UsageError(
                 f"{folder.path} was written by ddpkit.save: to resume from its checkpoints, move "
                 f"them into {folder.checkpoints}"
             )
         # A job that is killed before its first checkpoint is started again with the same call.
-        return strategy.place(params, model_state), 0
+        return None
     checkpoint = checkpoints.find_newest(folder.checkpoints)
     if checkpoint.step > steps:
         raise UsageError(
             f"the run in {folder.path} is already at step {checkpoint.step}, past the {steps} "
             f"steps asked for: use {checkpoint.step} or more"
         )
-    return checkpoints.place(checkpoint, strategy, params, model_state), checkpoint.step
+    return checkpoint
 
 
 def _require_counts(**counts: int | None) -> None:

@@ -402,6 +402,18 @@ def test_resuming_does_not_ignore_what_save_wrote(strategy, tmp_path):
         ddpkit.fit(strategy, PARAMS, batch, 2, tmp_path, resume=True)
 
 
+def test_a_checkpoint_numbered_past_its_step_is_not_taken_for_damaged(strategy, tmp_path):
+    folder = tmp_path / "checkpoints"
+    ddpkit.fit(strategy, PARAMS, batch, 4, tmp_path, checkpoint_every=2, quiet=True)
+    rolled_back = ddpkit.restore(folder / "2", strategy, PARAMS)
+    assert ddpkit.save(folder, strategy, rolled_back, keep=1).name == "5"
+    assert_is_by_hand(ddpkit.fit(strategy, PARAMS, batch, 2, tmp_path, resume=True), 2)
+    assert saved_steps(tmp_path) == [5]
+    shapes = {"w": np.full(3, np.nan, np.float32)}
+    assert_is_by_hand(ddpkit.fit(strategy, shapes, batch, 3, tmp_path, resume=True), 3)
+    np.testing.assert_allclose(ddpkit.load_params(tmp_path, PARAMS)["w"], by_hand(3)[0], rtol=1e-5)
+
+
 @pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", Path("s3://bucket/run")])
 def test_a_url_is_refused_before_anything_is_written(url, strategy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
