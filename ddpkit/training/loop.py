@@ -56,18 +56,20 @@ def fit(
 ) -> FitResult:
     """Train until `steps` steps have been taken in all, with a progress bar unless `quiet`.
 
-    For example::
+    For example:
 
-        strategy = ddpkit.parallelize(loss_fn, optax.adam(1e-3), "zero3")
-        result = ddpkit.fit(strategy, params, batches, steps=1000, out="runs/a", resume=True)
-        print(result.history[-1]["loss"])
-        trained = ddpkit.load_params("runs/a", params)  # later, equal to result.params
+    ```python
+    strategy = ddpkit.parallelize(loss_fn, optax.adam(1e-3), "zero3")
+    result = ddpkit.fit(strategy, params, batches, steps=1000, out="runs/a", resume=True)
+    print(result.history[-1]["loss"])
+    trained = ddpkit.load_params("runs/a", params)  # later, equal to result.params
+    ```
 
     - `params`: as for `strategy.place`, so also a function that creates them.
     - `batches`: a function of the number of steps taken so far, or an iterable. A resumed run
       reads an iterable from its start, and skips the batches that were used.
     - `out`: a folder for metrics.jsonl, TensorBoard's events and the checkpoints. One is saved
-      however the run ends, and every three minutes or `checkpoint_every` steps. Training goes on
+      when the run ends, and every three minutes or `checkpoint_every` steps. Training goes on
       while it is written, and the newest `keep_checkpoints` stay. A folder that holds a run is
       refused without `resume`. Without `out`, nothing is written.
     - `resume`: go on from the newest checkpoint in `out`; `params` then gives only the shapes.
@@ -80,8 +82,9 @@ def fit(
     - `on_start(step)` is called once all is ready, and `on_step(record)` with each step's metrics.
 
     Raises `Interrupted` after a signal, `Diverged` if the loss turns to NaN, and `UsageError` if
-    the batches run out. Whatever is raised, the last good step is saved first, and the exception's
-    `fit_result` holds it, as a `FitResult` with `gather=False`.
+    the batches run out. If the state is still finite when any error is raised, it is saved first,
+    and the exception's `fit_result` holds it, as a `FitResult` with `gather=False`. A state that
+    has turned to NaN, or whose step failed on the devices, is not saved: earlier checkpoints stay.
     """
     _require_counts(steps=steps or 0, evaluate_every=evaluate_every)
     _require_counts(checkpoint_every=checkpoint_every, keep_checkpoints=keep_checkpoints)

@@ -341,7 +341,7 @@ def test_processes_that_disagree_are_told_how_to_agree(start, tmp_path):
     (tmp_path / "script.py").write_text(DISAGREEING)
     output = finish(start(*LAUNCH, "script.py"))
     assert output.count("differ in their parameters (at w): create them from the same seed") == 2
-    assert output.count("first batch (at x): give every process the whole batch") == 4
+    assert output.count("first batch (at x): give every process the global batch") == 4
     assert output.count("loss 2.0") == 2
     assert "Warning" not in output
 

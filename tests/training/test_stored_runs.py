@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from ddpkit.training._checkpoint_files import FORMAT_VERSION
 
 from ddpkit import training
 from ddpkit.errors import UsageError
+from ddpkit.training.checkpoint_files import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored_runs"
 GREEDY = {1: "many devices, one answer.\nmany dev"}
