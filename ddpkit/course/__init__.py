@@ -1,4 +1,4 @@
-"""What the lessons need around the library: exercises that check themselves, and copies."""
+"""Support for the lessons: the exercises' checkers, the lab folder and the export to Colab."""
 
 import lazy_loader
 

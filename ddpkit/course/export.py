@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 from ddpkit.course import wheel
 from ddpkit.course.first_cell import install_ddpkit
-from ddpkit.course.lessons import lessons, make_folder, unrun
+from ddpkit.course.lessons import lessons, make_folder, without_outputs
 from ddpkit.course.links import redirect
 from ddpkit.errors import UsageError
 
@@ -115,7 +115,7 @@ def relink(markdown: str, repository: Repository | None) -> str:
 def _self_contained(
     lesson: Path, wheel_name: str, packed: bytes, repository: Repository | None
 ) -> dict[str, Any]:
-    notebook = unrun(lesson, lambda markdown: relink(markdown, repository))
+    notebook = without_outputs(lesson, lambda markdown: relink(markdown, repository))
     if repository:
         badge = f"![Open in Colab]({COLAB}/assets/colab-badge.svg)"
         notebook["cells"][0]["source"].insert(

@@ -1,4 +1,4 @@
-"""Run a reader's answer through its exercise's checker, and say how it went.
+"""Run a reader's answer through its exercise's checker, and report the verdict.
 
 The checker of exercise "4.2" is `exercise_2(answer)` in `exercises/lesson_04.py`, and that of
 "9b.1" is in `lesson_09b.py`. It calls the answer and raises `Wrong`, with the reason, if it is not
@@ -27,12 +27,12 @@ _PASSED_OVER.add("tpu")
 
 
 class Wrong(Exception):
-    """The answer ran, and this is how it is wrong."""
+    """Raised by a checker. The message tells the reader what is wrong with the answer."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """How an answer fared."""
+    """The outcome of checking an answer, with the reason if it is wrong."""
 
     status: Literal["not attempted", "wrong", "correct"]
     reason: str = ""
@@ -46,15 +46,17 @@ def grade(exercise: str, answer: Answer) -> None:
 
 def judge(exercise: str, answer: Answer) -> Verdict:
     """The verdict that `grade` prints."""
-    checker = _checker(exercise)
-    stub: NotImplementedError | None = None
+    checker = _find_checker(exercise)
+    placeholder_error: NotImplementedError | None = None
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        nonlocal stub
+    def guarded_answer(*args: Any, **kwargs: Any) -> Any:
+        nonlocal placeholder_error
         try:
             result = answer(*args, **kwargs)
         except NotImplementedError as error:
-            stub = None if error.args else error  # JAX's own come with a message
+            placeholder_error = (
+                None if error.args else error
+            )  # Those that JAX raises have a message.
             raise
         if result is None:
             raise Wrong("Your function returned None: is a `return` missing?")
@@ -62,13 +64,13 @@ def judge(exercise: str, answer: Answer) -> Verdict:
 
     try:
         with jax.default_matmul_precision("highest"):
-            checker(watched)
+            checker(guarded_answer)
     except Exception as error:
-        return _failure(stub or error)
+        return _verdict_for_error(placeholder_error or error)
     return Verdict("correct")
 
 
-def _failure(error: Exception) -> Verdict:
+def _verdict_for_error(error: Exception) -> Verdict:
     if isinstance(error, Wrong):
         return Verdict("wrong", f"{error}{where_it_raised(error.__cause__)}")
     if isinstance(error, NotImplementedError) and not error.args:
@@ -89,11 +91,13 @@ def expect(
     what: str = "The result",
     *,
     mistakes: Mapping[str, PyTree] | None = None,
+    hint: str = "",
     tolerance: float = 1e-4,
 ) -> None:
     """Raise `Wrong` unless `got` matches `want`, to `tolerance` of each leaf's largest value.
 
-    `mistakes` maps an explanation to the result that a likely mistake would give.
+    `mistakes` maps an explanation to the result that a likely mistake would give. If no mistake
+    matches, the message says how the values differ, and ends with `hint`.
     """
     difference = _difference(got, want, tolerance)
     if difference is None:
@@ -101,7 +105,7 @@ def expect(
     for explanation, result in (mistakes or {}).items():
         if _difference(got, result, tolerance) is None:
             raise Wrong(explanation)
-    raise Wrong(f"{what} {difference}")
+    raise Wrong(f"{what} {difference} {hint}".rstrip())
 
 
 def agrees(got: PyTree, want: PyTree, tolerance: float = 1e-4) -> bool:
@@ -110,11 +114,11 @@ def agrees(got: PyTree, want: PyTree, tolerance: float = 1e-4) -> bool:
 
 
 def _difference(got: PyTree, want: PyTree, tolerance: float) -> str | None:
-    mine, right = named_leaves(got), named_leaves(want)
-    if mine.keys() != right.keys():
-        return f"is laid out as {_outline(got)}, where {_outline(want)} is needed."
-    for name in right:
-        a, b = np.asarray(mine[name], np.float64), np.asarray(right[name], np.float64)
+    got_leaves, want_leaves = named_leaves(got), named_leaves(want)
+    if got_leaves.keys() != want_leaves.keys():
+        return f"is laid out as {_structure(got)}, where {_structure(want)} is needed."
+    for name in want_leaves:
+        a, b = np.asarray(got_leaves[name], np.float64), np.asarray(want_leaves[name], np.float64)
         where = f"(at {name}) " if name else ""
         if a.shape != b.shape:
             return f"{where}has shape {a.shape}, where {b.shape} is needed."
@@ -140,11 +144,11 @@ def _how_it_differs(a: np.ndarray, b: np.ndarray, allowed: float) -> str:
     return f"is {a[at]:.4g} at index {at}, where {b[at]:.4g} is right."
 
 
-def _outline(tree: PyTree) -> Any:
+def _structure(tree: PyTree) -> Any:
     return jax.tree.map(lambda x: f"array{np.shape(x)}" if np.ndim(x) else "number", tree)
 
 
-def _checker(exercise: str) -> Callable[[Answer], None]:
+def _find_checker(exercise: str) -> Callable[[Answer], None]:
     lesson, _, number = str(exercise).partition(".")
     digits = lesson.rstrip(ascii_lowercase)
     module = f"ddpkit.course.exercises.lesson_{digits:0>2}{lesson.removeprefix(digits)}"

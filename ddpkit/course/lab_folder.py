@@ -6,53 +6,54 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-RECORD = ".ddpkit.json"  # for each file, the digest of the last version that the reader was given
+# For each file, the manifest holds the digest of the last version that the reader was given.
+MANIFEST = ".ddpkit.json"
 
 
 @dataclass
 class Changes:
-    """What `stock` did."""
+    """What `sync_files` did."""
 
     copied: list[Path] = field(default_factory=list)
     renewed: list[Path] = field(default_factory=list)
     offered: list[Path] = field(default_factory=list)
 
 
-def stock(folder: Path, files: Mapping[str, bytes]) -> Changes:
-    """Add the files that `folder` lacks, and renew those that are still as they were given.
+def sync_files(folder: Path, files: Mapping[str, bytes]) -> Changes:
+    """Add the files that `folder` lacks, and update those that the reader has not modified.
 
-    Any other file is the reader's. If it is a lesson, its new version is put beside it, once.
+    A modified file is never replaced. If it is a lesson, its new version is put beside it, once.
     """
-    given, changes = _read_record(folder), Changes()
+    manifest, changes = _read_manifest(folder), Changes()
     for name, content in files.items():
         path, version = folder / name, _digest(content)
-        held = _digest(path.read_bytes()) if path.is_file() and not path.is_symlink() else None
+        on_disk = _digest(path.read_bytes()) if path.is_file() and not path.is_symlink() else None
         if _create(path, content):
             changes.copied.append(path)
-        elif held == version:
+        elif on_disk == version:
             pass
-        elif held and held == given.get(name):
+        elif on_disk and on_disk == manifest.get(name):
             _replace(path, content)
             changes.renewed.append(path)
-        elif path.suffix == ".ipynb" and given.get(name) != version:
+        elif path.suffix == ".ipynb" and manifest.get(name) != version:
             offer = path.with_suffix(f".new-{version[:6]}.ipynb")
             if _create(offer, content):
                 changes.offered.append(offer)
-        given[name] = version
-    _replace(folder / RECORD, json.dumps(given, indent=1).encode())
+        manifest[name] = version
+    _replace(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     return changes
 
 
-def is_as_given(path: Path) -> bool:
-    """Whether nobody has saved this file since `stock` wrote it."""
-    return _digest(path.read_bytes()) in _read_record(path.parent).values()
+def is_unmodified(path: Path) -> bool:
+    """Whether nobody has saved this file since `sync_files` wrote it."""
+    return _digest(path.read_bytes()) in _read_manifest(path.parent).values()
 
 
-def _read_record(folder: Path) -> dict[str, str]:
+def _read_manifest(folder: Path) -> dict[str, str]:
     try:
-        return dict(json.loads((folder / RECORD).read_bytes()))
+        return dict(json.loads((folder / MANIFEST).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
-        return {}  # every file then counts as the reader's
+        return {}  # Every file then counts as modified, and so is kept.
 
 
 def _digest(content: bytes) -> str:
@@ -60,7 +61,7 @@ def _digest(content: bytes) -> str:
 
 
 def _create(path: Path, content: bytes) -> bool:
-    """Write a file unless there is one."""
+    """Write a file unless it exists, and return whether it was written."""
     path.parent.mkdir(exist_ok=True)
     try:
         file = path.open("xb")
@@ -70,7 +71,7 @@ def _create(path: Path, content: bytes) -> bool:
         with file:
             file.write(content)
     except BaseException:
-        path.unlink()  # the next call would take half a file for the reader's own
+        path.unlink()  # The next call would mistake a partial file for the reader's work.
         raise
     return True
 

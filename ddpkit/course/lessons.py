@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ddpkit.course.lab_folder import Changes, stock
+from ddpkit.course.lab_folder import Changes, sync_files
 from ddpkit.course.links import redirect
 from ddpkit.errors import UsageError
 from ddpkit.resources import bundled
 
-_MANUAL = "manual"  # the folder beside the reader's copies
+_MANUAL = "manual"  # The manual is copied to this folder, beside the lessons.
 
 
 def lessons() -> list[Path]:
@@ -25,8 +25,8 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def unrun(lesson: Path, relink: Callable[[str], str]) -> dict[str, Any]:
-    """A lesson without its outputs, which would answer each "predict", and with its links moved."""
+def without_outputs(lesson: Path, relink: Callable[[str], str]) -> dict[str, Any]:
+    """A lesson with its links rewritten and no outputs, which would give away each "predict"."""
     notebook = json.loads(lesson.read_bytes())
     for cell in notebook["cells"]:
         if cell["cell_type"] == "code":
@@ -40,25 +40,25 @@ def update_copies(folder: Path) -> Changes:
     """Bring the lessons in `folder`, and the manual that they link to, up to date."""
     make_folder(folder)
     copies = {
-        lesson.name: json.dumps(unrun(lesson, _relink_lesson), indent=1).encode()
+        lesson.name: json.dumps(without_outputs(lesson, _relink_lesson), indent=1).encode()
         for lesson in lessons()
     }
     pages = {
         f"{_MANUAL}/{page.name}": _relink_page(page.read_text(encoding="utf-8")).encode()
         for page in bundled("docs").glob("*.md")
     }
-    stock(folder, pages)
-    return stock(folder, copies)
+    sync_files(folder, pages)
+    return sync_files(folder, copies)
 
 
 def _relink_lesson(markdown: str) -> str:
-    return redirect(markdown, "notebooks", _among_the_copies)
+    return redirect(markdown, "notebooks", _path_in_lab_folder)
 
 
 def _relink_page(markdown: str) -> str:
-    return redirect(markdown, "docs", lambda path: _among_the_copies(path, up="../"))
+    return redirect(markdown, "docs", lambda path: _path_in_lab_folder(path, up="../"))
 
 
-def _among_the_copies(path: str, up: str = "") -> str | None:
+def _path_in_lab_folder(path: str, up: str = "") -> str | None:
     home, _, name = path.partition("/")
     return {"notebooks": f"{up}{name}", "docs": f"{up}{_MANUAL}/{name}"}.get(home)

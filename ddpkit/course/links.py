@@ -1,4 +1,4 @@
-"""Links between the repository's files, rewritten for a copy that lies somewhere else."""
+"""Links between the repository's files, rewritten for a copy that is kept somewhere else."""
 
 import posixpath
 import re

@@ -8,7 +8,7 @@ from typing import Any
 
 import nbformat
 
-from ddpkit.course.lab_folder import is_as_given, stock
+from ddpkit.course.lab_folder import is_unmodified, sync_files
 from ddpkit.course.lessons import lessons
 
 PAGE = "00_progress.md"
@@ -17,7 +17,7 @@ _VERDICT = re.compile(r"^Exercise (\w+\.\d+): (correct|wrong)\.", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Standing:
+class LessonProgress:
     """One lesson's exercises, by their latest verdict."""
 
     lesson: str
@@ -31,11 +31,11 @@ def worked_on(folder: Path, pattern: str = "[0-9][0-9]*") -> list[Path]:
     """The lessons that the reader has saved, with the latest last."""
     copies = [path for path in folder.glob(f"{pattern}.ipynb") if path.is_file()]
     stems = {lesson.stem for lesson in lessons()}
-    saved = [p for p in copies if p.name.partition(".")[0] in stems and not is_as_given(p)]
+    saved = [p for p in copies if p.name.partition(".")[0] in stems and not is_unmodified(p)]
     return sorted(saved, key=lambda path: path.stat().st_mtime_ns)
 
 
-def standings(folder: Path) -> list[Standing]:
+def read_progress(folder: Path) -> list[LessonProgress]:
     """A row for each lesson. A new version that was put beside a lesson counts with it."""
     rows = []
     for lesson in lessons():
@@ -48,13 +48,13 @@ def standings(folder: Path) -> list[Standing]:
             [number for number in numbers if verdicts.get(number) == verdict]
             for verdict in ("correct", "wrong", None)
         )
-        rows.append(Standing(lesson.name, title, solved, wrong, left))
+        rows.append(LessonProgress(lesson.name, title, solved, wrong, left))
     return rows
 
 
-def write_page(folder: Path) -> list[Standing]:
-    """Put the standings in a page beside the lessons."""
-    rows = standings(folder)
+def write_page(folder: Path) -> list[LessonProgress]:
+    """Write the reader's progress to a page beside the lessons."""
+    rows = read_progress(folder)
     lines = [
         "# Your progress\n",
         "This page follows the verdicts in your notebooks, each time that you save one.\n",
@@ -64,12 +64,12 @@ def write_page(folder: Path) -> list[Standing]:
     for row in rows:
         columns = " | ".join(", ".join(numbers) for numbers in (row.solved, row.wrong, row.left))
         lines.append(f"| [{row.title}]({row.lesson}) | {columns} |")
-    stock(folder, {PAGE: "\n".join([*lines, ""]).encode()})
+    sync_files(folder, {PAGE: "\n".join([*lines, ""]).encode()})
     return rows
 
 
 def after_saving(os_path: str, contents_manager: Any, **_: Any) -> None:
-    """JupyterLab's hook."""
+    """Update the progress page. JupyterLab calls this as its `post_save_hook`."""
     if os_path.endswith(".ipynb"):
         write_page(Path(contents_manager.root_dir))
 
@@ -82,6 +82,6 @@ def _title_and_exercises(lesson: Path) -> tuple[str, list[str]]:
 
 def _cells(notebook: Path) -> list[Any]:
     try:
-        return nbformat.reader.reads(notebook.read_bytes()).cells  # without the slow validation
+        return nbformat.reader.reads(notebook.read_bytes()).cells  # This skips the slow validation.
     except (ValueError, TypeError, AttributeError, nbformat.ValidationError):
-        return []  # a damaged copy must not keep the reader out of the others
+        return []  # One damaged copy must not stop the lab from opening.

@@ -19,7 +19,7 @@ def where_it_raised(error: BaseException | None) -> str:
         return in_cause
     running = {(frame.filename, frame.lineno) for frame in traceback.extract_stack()}
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if _is_the_readers(frame) and (frame.filename, frame.lineno) not in running:
+        if _is_user_code(frame) and (frame.filename, frame.lineno) not in running:
             return f"\nIn {frame.name}, at line {frame.lineno}: {frame.line}"
     return ""
 
@@ -39,9 +39,9 @@ def code_follows_the_raise(error: BaseException) -> bool:
     )
 
 
-def _is_the_readers(frame: traceback.FrameSummary) -> bool:
+def _is_user_code(frame: traceback.FrameSummary) -> bool:
     path = Path(frame.filename)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     stdlib = sysconfig.get_path("stdlib")
-    ours_or_pythons = path.is_relative_to(PACKAGE) or path.is_relative_to(stdlib)
-    return bool(frame.line) and not installed and not ours_or_pythons
+    is_library = path.is_relative_to(PACKAGE) or path.is_relative_to(stdlib)
+    return bool(frame.line) and not installed and not is_library

@@ -16,7 +16,7 @@ from ddpkit.resources import PACKAGE, bundled
 def pack() -> tuple[str, bytes]:
     """The wheel's file name and contents: the library and its data, without the lessons.
 
-    It needs no package but for its extras, so installing it can change no other.
+    Only its extras have requirements, so installing it cannot change any other package.
     """
     installed = distribution("ddpkit")
     sources = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.pyi")]

@@ -125,6 +125,14 @@ def test_rounding_passes_until_the_tolerance_is_tightened():
         expect(RIGHT + 1e-5, RIGHT, tolerance=1e-7)
 
 
+def test_a_hint_follows_a_difference_that_no_known_mistake_explains():
+    advice = {"mistakes": {"Doubled.": 2.0}, "hint": "Look again."}
+    with pytest.raises(Wrong, match=r"^Doubled\.$"):
+        expect(2.0, 1.0, **advice)
+    with pytest.raises(Wrong, match=r"^The result is 3, where 1 is right\. Look again\.$"):
+        expect(3.0, 1.0, **advice)
+
+
 def test_a_known_mistake_gets_its_own_explanation():
     mistakes = {"Looks right.": RIGHT, "Reversed.": RIGHT[::-1], "Doubled.": 2 * RIGHT}
     expect(RIGHT, RIGHT, mistakes=mistakes)

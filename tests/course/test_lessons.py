@@ -9,7 +9,7 @@ import pytest
 
 from ddpkit.cli import main
 from ddpkit.cli.lab import default_folder, jupyterlab_flags
-from ddpkit.course.lab_folder import stock
+from ddpkit.course.lab_folder import sync_files
 from ddpkit.course.lessons import lessons, update_copies
 from ddpkit.course.links import CODE_OR_LINK
 from ddpkit.resources import bundled
@@ -152,7 +152,7 @@ def test_an_interrupted_copy_leaves_no_half_file(tmp_path):
         mock.patch.object(Path, "open", lambda path, mode, **_: Interrupted(path, mode)),
         pytest.raises(KeyboardInterrupt),
     ):
-        stock(tmp_path, {FIRST: b"a lesson, of which only the start arrives"})
+        sync_files(tmp_path, {FIRST: b"a lesson, of which only the start arrives"})
     assert not list(tmp_path.iterdir())
 
 

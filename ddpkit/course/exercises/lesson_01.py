@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from ddpkit.course.exercises.common import scaled
 from ddpkit.course.exercises.linear_problems import errors, normal, parameters, points
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.sharding import PyTree
@@ -10,7 +11,7 @@ from ddpkit.sharding import PyTree
 
 def exercise_1(answer: Answer) -> None:
     params, (x, _) = parameters(), points()
-    error = np.array([1.5, -2.5, 0.25], np.float32)  # of both signs, or a missing abs would pass
+    error = np.array([1.5, -2.5, 0.25], np.float32)  # Mixed signs expose a missing abs.
     y = x @ params["w"] + params["b"] - error
     mistakes = {
         "That is the squared error: take absolute values instead.": (error**2).sum(),
@@ -62,9 +63,6 @@ def exercise_4(answer: Answer) -> None:
     grads = {"first": normal(0, 3, 2), "rest": [normal(1, 2), 4 * normal(2, 5)]}
     norm = float(np.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(grads))))
 
-    def times(factor: float) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf * factor, grads)
-
     compiled = jax.jit(answer)
     try:
         clipped = compiled(grads, 1.5)
@@ -80,9 +78,11 @@ def exercise_4(answer: Answer) -> None:
         "Each entry was cut off alone, which turns the gradient: scale all by one factor.": (
             jax.tree.map(lambda leaf: leaf.clip(-1.5, 1.5), grads)
         ),
-        "The norm lacks its square root.": times(1.5 / norm**2),
+        "The norm lacks its square root.": scaled(grads, 1.5 / norm**2),
     }
-    expect(clipped, times(1.5 / norm), "The clipped gradient", mistakes=mistakes)
-    stretched = {"A gradient shorter than max_norm was stretched: leave it as it is.": times(2)}
+    expect(clipped, scaled(grads, 1.5 / norm), "The clipped gradient", mistakes=mistakes)
+    stretched = {
+        "A gradient shorter than max_norm was stretched: leave it as it is.": scaled(grads, 2)
+    }
     expect(compiled(grads, 2 * norm), grads, "A short gradient", mistakes=stretched)
-    expect(compiled(times(0), 1.5), times(0), "A gradient of zeros")
+    expect(compiled(scaled(grads, 0), 1.5), scaled(grads, 0), "A gradient of zeros")

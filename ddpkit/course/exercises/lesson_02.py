@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
+from ddpkit.course.exercises.jaxprs import all_equations
 from ddpkit.course.exercises.linear_problems import gradients, losses, parameters, points
-from ddpkit.course.exercises.operations import operations
 from ddpkit.course.grading import Answer, Wrong, expect
 
 
@@ -39,7 +39,7 @@ def exercise_3(answer: Answer) -> None:
 
     def program(models: int, batch: int) -> list[str]:
         traced = jax.make_jaxpr(answer)(parameters(models), *points(batch))
-        return [operation.primitive.name for operation in operations(traced)]
+        return [operation.primitive.name for operation in all_equations(traced)]
 
     try:
         small, more_models, more_points = program(5, 6), program(7, 6), program(5, 8)
@@ -57,18 +57,18 @@ def exercise_3(answer: Answer) -> None:
 
 def exercise_4(answer: Answer) -> None:
     sizes = np.array([1, 7, 2, 4, 6])
-    each = gradients(parameters(), *points(sizes.sum()))
+    per_example = gradients(parameters(), *points(sizes.sum()))
     groups = {
         name: np.stack([group.mean(axis=0) for group in np.split(leaf, sizes.cumsum()[:-1])])
-        for name, leaf in each.items()
+        for name, leaf in per_example.items()
     }
-    whole = jax.tree.map(lambda leaf: leaf.mean(axis=0), each)
+    global_mean = jax.tree.map(lambda leaf: leaf.mean(axis=0), per_example)
     mistakes = {
         "That is the plain mean of the groups, in which a small group counts too much.": (
             jax.tree.map(lambda leaf: leaf.mean(axis=0), groups)
         ),
         "It is divided by the number of groups: divide by the number of points.": (
-            jax.tree.map(lambda leaf: leaf.sum(axis=0) / len(sizes), each)
+            jax.tree.map(lambda leaf: leaf.sum(axis=0) / len(sizes), per_example)
         ),
     }
-    expect(answer(groups, sizes), whole, "The gradient", mistakes=mistakes)
+    expect(answer(groups, sizes), global_mean, "The gradient", mistakes=mistakes)

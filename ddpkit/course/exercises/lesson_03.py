@@ -5,8 +5,8 @@ import math
 import jax
 import numpy as np
 
+from ddpkit.course.exercises.jaxprs import all_equations, nested_equations
 from ddpkit.course.exercises.linear_problems import INPUTS, losses, normal, parameters, points
-from ddpkit.course.exercises.operations import operations, within
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 
@@ -28,21 +28,21 @@ def exercise_2(answer: Answer) -> None:
     devices = find_devices()
     n = len(devices)
     params, (xs, ys) = parameters(), points(5 * n)
-    each = losses(params, xs, ys)
+    per_example = losses(params, xs, ys)
     mistakes = {
         "Those are the points' losses: each device should keep only its largest.": (
-            each.reshape(n, 5)
+            per_example.reshape(n, 5)
         ),
-        "That is the largest of the whole batch: return one for each device.": each.max(),
+        "That is the largest of the whole batch: return one for each device.": per_example.max(),
         "The batch was dealt like cards: give each device consecutive points.": (
-            each.reshape(5, n).max(axis=0)
+            per_example.reshape(5, n).max(axis=0)
         ),
         "Each device summed its losses: `loss` is for one point, so vmap it.": (
-            each.reshape(n, 5).sum(axis=1)
+            per_example.reshape(n, 5).sum(axis=1)
         ),
     }
     got = answer(params, xs, ys, devices)
-    expect(got, each.reshape(n, 5).max(axis=1), mistakes=mistakes)
+    expect(got, per_example.reshape(n, 5).max(axis=1), mistakes=mistakes)
     if not isinstance(got, jax.Array) or got.devices() != set(devices):
         raise Wrong("The numbers are right, but they are not on the devices: return pmap's result.")
 
@@ -53,8 +53,10 @@ def exercise_2(answer: Answer) -> None:
             "The numbers are right, but something that JAX computed goes back to the host on the "
             "way: shard xs and ys as they are, and compute the losses inside pmap."
         ) from error
-    maps = [op for op in operations(traced) if op.primitive.name in ("xla_pmap", "shard_map")]
-    seen = {x.aval.shape[-2:] for mapped in maps for op in within(mapped) for x in op.invars}
+    maps = [op for op in all_equations(traced) if op.primitive.name in ("xla_pmap", "shard_map")]
+    seen = {
+        x.aval.shape[-2:] for mapped in maps for op in nested_equations(mapped) for x in op.invars
+    }
     if (5, INPUTS) not in seen:
         raise Wrong(
             "The numbers are right, but the devices do not divide the work: give each its own "
@@ -75,15 +77,15 @@ def exercise_3(answer: Answer) -> None:
         return on_devices(shards)
 
     for size in (n + 1, 2 * n, 1):
-        xs, share = normal(size, size, 3), math.ceil(size / n)
+        xs, per_device = normal(size, size, 3), math.ceil(size / n)
         shapes.clear()
         got, want = answer(parallel_fn, xs, n), 2 * xs[:, :2] + 1
         if np.ndim(got) == 2 and len(got) != size:
             cause = "cut the padding off again" if len(got) > size else "some were dropped"
             raise Wrong(f"{size} points gave {len(got)} results: {cause}.")
         expect(got, want, f"For {size} points the result")
-        if shapes != [(n, share, 3)]:
+        if shapes != [(n, per_device, 3)]:
             raise Wrong(
-                f"{size} points need one call of parallel_fn, with the shape {(n, share, 3)}; "
+                f"{size} points need one call of parallel_fn, with the shape {(n, per_device, 3)}; "
                 f"it was called with {shapes}."
             )

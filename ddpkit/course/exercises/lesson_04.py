@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from ddpkit.costs.traffic import traffic
+from ddpkit.course.exercises.common import replicated
 from ddpkit.course.exercises.linear_problems import gradients, normal, parameters, points
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
@@ -29,24 +30,24 @@ def exercise_2(answer: Answer) -> None:
     n = len(devices)
     start, (xs, ys) = parameters(), points(n, 5)
 
-    def alone(xs: np.ndarray, ys: np.ndarray, steps: int) -> PyTree:
+    def local_sgd(xs: np.ndarray, ys: np.ndarray, steps: int) -> PyTree:
         params = start
         for _ in range(steps):
             grads = gradients(params, xs, ys)
             params = {name: params[name] - 0.1 * grads[name].mean(axis=0) for name in params}
         return params
 
-    def apart(steps: int) -> PyTree:
-        replicas = [alone(x, y, steps) for x, y in zip(xs, ys, strict=True)]
+    def unsynchronised(steps: int) -> PyTree:
+        replicas = [local_sgd(x, y, steps) for x, y in zip(xs, ys, strict=True)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *replicas)
 
     def averaged(steps: int) -> PyTree:
-        return _on_each(jax.tree.map(lambda leaf: leaf.mean(axis=0), apart(steps)), n)
+        return replicated(jax.tree.map(lambda leaf: leaf.mean(axis=0), unsynchronised(steps)), n)
 
     mistakes = {
-        "The replicas still differ: average the parameters at the end.": apart(3),
-        "The devices talked at every step: average only once, after the last.": _on_each(
-            alone(np.concatenate(xs), np.concatenate(ys), 3), n
+        "The replicas still differ: average the parameters at the end.": unsynchronised(3),
+        "The devices talked at every step: average only once, after the last.": replicated(
+            local_sgd(np.concatenate(xs), np.concatenate(ys), 3), n
         ),
         "It took one step, where `steps` was 3.": averaged(1),
     }
@@ -58,15 +59,15 @@ def exercise_3(answer: Answer) -> None:
     devices = find_devices()
     n, rows = len(devices), 64
     params, (xs, ys) = parameters(), points(n, rows)
-    each = gradients(params, xs, ys)
+    per_example = gradients(params, xs, ys)
     run = jax.pmap(answer, DATA_AXIS, devices=devices)
     arguments = replicate(params, devices), xs, ys
 
-    def own(weights: np.ndarray) -> PyTree:
-        return jax.tree.map(lambda leaf: np.einsum("dp,dp...->d...", weights, leaf), each)
+    def local(weights: np.ndarray) -> PyTree:
+        return jax.tree.map(lambda leaf: np.einsum("dp,dp...->d...", weights, leaf), per_example)
 
     def summed(weights: np.ndarray) -> PyTree:
-        return _on_each(jax.tree.map(lambda leaf: leaf.sum(axis=0), own(weights)), n)
+        return replicated(jax.tree.map(lambda leaf: leaf.sum(axis=0), local(weights)), n)
 
     # Every device has some padding, each a different amount, and not only at the end.
     real = np.linspace(0.9, 0.2, n)[:, None]
@@ -94,14 +95,14 @@ def exercise_3(answer: Answer) -> None:
         "gradients.": summed(weights / total / n),
         f"It is {n} times too large: psum the weights, and keep any other psum out of the "
         "function that you differentiate.": summed(n * weights / total),
-        "Each device has the gradient of its own points alone: they have to talk.": own(
+        "Each device has the gradient of its own points alone: they have to talk.": local(
             weights / counts
         ),
-        "Each device has only its own share of the gradient: psum the gradients too.": own(
+        "Each device has only its own share of the gradient: psum the gradients too.": local(
             weights / total
         ),
         "The devices' gradients differ. Under pmap, a psum inside the loss does not add up "
-        "gradients: take the gradient first, and psum that.": own(n * weights / total),
+        "gradients: take the gradient first, and psum that.": local(n * weights / total),
     }
     expect(run(*arguments, weights), summed(weights / total), "The gradient", mistakes=mistakes)
     if n == 1:
@@ -120,7 +121,3 @@ def exercise_3(answer: Answer) -> None:
             "The gradient is right, but the points travel between the devices. Leave them where "
             "they are: send only a gradient and a total weight."
         )
-
-
-def _on_each(tree: PyTree, n: int) -> PyTree:
-    return jax.tree.map(lambda leaf: np.stack([leaf] * n), tree)

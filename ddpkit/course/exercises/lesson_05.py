@@ -60,8 +60,8 @@ def exercise_3(answer: Answer) -> None:
         x, got, report = _run(answer, n)
         if got.shape == x.shape and not got[0].any():
             raise Wrong("Device 0 ends with zeros, as ppermute gives to a device sent nothing.")
-        if got.shape == x.shape and (behind := np.flatnonzero((got == x).all(1))[1:]).size:
-            raise Wrong(f"With {n} devices, nothing reaches device {behind[0]}.")
+        if got.shape == x.shape and (unreached := np.flatnonzero((got == x).all(1))[1:]).size:
+            raise Wrong(f"With {n} devices, nothing reaches device {unreached[0]}.")
         expect(got, np.broadcast_to(x[0], x.shape), f"With {n} devices, the result")
         if report.step_count > (steps := math.ceil(math.log2(n))):
             raise Wrong(
@@ -71,13 +71,13 @@ def exercise_3(answer: Answer) -> None:
 
 
 def _device_counts() -> list[int]:
-    """All the devices; then, if there are enough, a number that is not a power of two."""
+    """The world sizes to try: all the devices, then a smaller one that is not a power of two."""
     available = len(find_devices())
     return [available, *[n for n in (5, 3) if n < available][:1]]
 
 
 def _run(answer: Answer, n: int) -> tuple[np.ndarray, np.ndarray, Traffic]:
-    """The input, a row a device; the answer's result; and what it sent."""
+    """Return the input, which has one row for each device, the answer's result and its traffic."""
     x = np.random.default_rng(0).normal(size=(n, 3)).astype(np.float32)
     mapped: Any = jax.pmap(answer, axis_name=DATA_AXIS, devices=find_devices()[:n])
     report = traffic(mapped, x)

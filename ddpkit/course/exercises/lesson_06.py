@@ -13,13 +13,13 @@ from ddpkit.sharding import PyTree, make_mesh
 
 def exercise_1(answer: Answer) -> None:
     sizes = {"data": 4, "tensor": 2}
-    pieces = {
+    shard_shapes = {
         ("data", None, None): (2, 12, 16),
         (None, "data", "tensor"): (8, 3, 8),
         ("tensor",): (4, 12, 16),
         (): (8, 12, 16),
     }
-    for spec, want in pieces.items():
+    for spec, want in shard_shapes.items():
         got = tuple(answer((8, 12, 16), spec, sizes))
         if got != want:
             advice = " Axes that the spec leaves out stay whole." * (len(got) < len(want))
@@ -33,34 +33,38 @@ def exercise_2(answer: Answer) -> None:
     n = len(find_devices())
     params, (xs, ys) = parameters(), points(n, 5)
     errors = xs @ params["w"] + params["b"] - ys
-    each = (errors**2).sum(axis=-1).mean(axis=-1)
+    losses = (errors**2).sum(axis=-1).mean(axis=-1)
     mistakes = {
-        "The worst loss still has a device axis: its spec is P().": (each, np.full(n, each.max())),
+        "The worst loss still has a device axis: its spec is P().": (
+            losses,
+            np.full(n, losses.max()),
+        ),
         "Every device saw the whole batch: split xs and ys.": (
-            np.full(n, each.mean()),
-            each.mean(),
+            np.full(n, losses.mean()),
+            losses.mean(),
         ),
     }
     got = _on_mesh(answer, params, xs, ys)
-    expect(got, (each, each.max()), "The pair (each, worst)", mistakes=mistakes)
+    expect(got, (losses, losses.max()), "The pair (each, worst)", mistakes=mistakes)
 
 
 def exercise_3(answer: Answer) -> None:
     n = len(find_devices())
     params, (xs, ys) = parameters(), points(n, 5)
-    ys = ys + 9 * (-1) ** np.arange(n, dtype=np.float32)[:, None, None]  # so that devices disagree
-    own = jax.tree.map(lambda leaf: leaf.mean(axis=1), gradients(params, xs, ys))
-    unanimous = jax.tree.map(lambda leaf: n * np.sign(leaf.sum(axis=0)), own)
+    # Opposite offsets make the signs of the devices' gradients disagree.
+    ys = ys + 9 * (-1) ** np.arange(n, dtype=np.float32)[:, None, None]
+    local_gradients = jax.tree.map(lambda leaf: leaf.mean(axis=1), gradients(params, xs, ys))
+    unanimous = jax.tree.map(lambda leaf: n * np.sign(leaf.sum(axis=0)), local_gradients)
     mistakes = {
         "Every vote is unanimous: grad had already summed over the devices.": unanimous,
         "That is the sign of the summed gradient: take signs first.": jax.tree.map(
             np.sign, unanimous
         ),
         "That is the vote of device 0 alone: add up the votes.": jax.tree.map(
-            lambda leaf: np.sign(leaf[0]), own
+            lambda leaf: np.sign(leaf[0]), local_gradients
         ),
     }
-    want = jax.tree.map(lambda leaf: np.sign(leaf).sum(axis=0), own)
+    want = jax.tree.map(lambda leaf: np.sign(leaf).sum(axis=0), local_gradients)
     expect(_on_mesh(answer, params, xs, ys), want, "The tally", mistakes=mistakes)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from ddpkit.costs.traffic import traffic
 from ddpkit.course.exercises import reference_gpt
+from ddpkit.course.exercises.common import require_tuple, scaled
+from ddpkit.course.exercises.jaxprs import all_equations
 from ddpkit.course.exercises.linear_problems import normal
-from ddpkit.course.exercises.operations import operations
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.models.gpt import GPTConfig, param_shapes
@@ -34,46 +35,46 @@ def exercise_1(answer: Answer) -> None:
 def exercise_2(answer: Answer) -> None:
     logits = np.array([0.5, 2.0, -1.0, 1.5, -0.5, 1.0], np.float32)
     for temperature, k in [(0.5, 3), (2.0, 5), (1.0, 1)]:
-        kept, scaled = logits >= np.sort(logits)[-k], logits / temperature
+        kept, tempered = logits >= np.sort(logits)[-k], logits / temperature
         mistakes = {
             "The probabilities do not add up to 1: cut before the softmax, not after.": (
-                kept * _softmax(scaled)
+                kept * _softmax(tempered)
             ),
-            "A logit of 0 still has a probability: use minus infinity.": _softmax(kept * scaled),
+            "A logit of 0 still has a probability: use minus infinity.": _softmax(kept * tempered),
             "Divide the logits by the temperature.": _softmax(logits * temperature, kept),
             "The temperature has no effect.": _softmax(logits, kept),
-            "One token too few is kept.": _softmax(scaled, logits >= np.sort(logits)[1 - k]),
+            "One token too few is kept.": _softmax(tempered, logits >= np.sort(logits)[1 - k]),
         }
         got = answer(logits.copy(), temperature, k)
-        expect(got, _softmax(scaled, kept), "The probability", mistakes=mistakes)
+        expect(got, _softmax(tempered, kept), "The probability", mistakes=mistakes)
 
 
 def exercise_3(answer: Answer) -> None:
     devices = find_devices()
-    n, each, features = len(devices), 3, 4
-    q, k, v = (normal(seed, n * each, features) for seed in range(3))
-    rows, columns = np.ogrid[: n * each, : n * each]
+    n, shard_length, features = len(devices), 3, 4
+    q, k, v = (normal(seed, n * shard_length, features) for seed in range(3))
+    rows, columns = np.ogrid[: n * shard_length, : n * shard_length]
 
     def attended(visible: np.ndarray, divisor: float = features**0.5) -> np.ndarray:
-        return (_softmax(q @ k.T / divisor, visible) @ v).reshape(n, each, features)
+        return (_softmax(q @ k.T / divisor, visible) @ v).reshape(n, shard_length, features)
 
     past = columns <= rows
     mistakes = {
         "Each device looks only at its own tokens: gather the keys and values.": attended(
-            past & (rows // each == columns // each)
+            past & (rows // shard_length == columns // shard_length)
         ),
         "Every device masks as if it held the first tokens: add its offset.": attended(
-            columns <= rows % each
+            columns <= rows % shard_length
         ),
         "Tokens can see the future: mask the later positions.": attended(past | ~past),
         "The scores are not divided by the square root of the features.": attended(past, 1),
     }
     run = jax.pmap(answer, DATA_AXIS, devices=devices)
-    shards = [x.reshape(n, each, features) for x in (q, k, v)]
+    shards = [x.reshape(n, shard_length, features) for x in (q, k, v)]
     expect(run(*shards), attended(past), mistakes=mistakes)
 
     # The softmax takes one exponential for each score.
-    traced = operations(jax.make_jaxpr(run)(*shards))
+    traced = all_equations(jax.make_jaxpr(run)(*shards))
     scores = [op.outvars[0].aval.size for op in traced if op.primitive.name == "exp"]
     if n > 1 and max(scores, default=0) >= past.size:
         raise Wrong(
@@ -85,8 +86,8 @@ def exercise_3(answer: Answer) -> None:
 def exercise_4(answer: Answer) -> None:
     devices = find_devices()[:3]
     n = len(devices)
-    params, batch, losses, own = _shards_of_a_gpt(n)
-    whole = jax.tree.map(lambda leaf: leaf.mean(axis=0), own)
+    params, batch, losses, local_grads = _reference_by_shard(n)
+    mean_grads = jax.tree.map(lambda leaf: leaf.mean(axis=0), local_grads)
     state = {"steps": np.int32(6), "gradient": jax.tree.map(np.zeros_like, params)}
     sizes_seen = set()
 
@@ -99,42 +100,42 @@ def exercise_4(answer: Answer) -> None:
         raise Wrong("Return the function `step` itself, without calling it.")
     step = jax.jit(step)
     got = step(params, state, batch)
-    if not isinstance(got, tuple | list) or len(got) != 3:
-        raise Wrong("The step should return three things: (params, state, loss).")
+    require_tuple(got, 3, "The step should return three things: (params, state, loss).")
     new_params, new_state, loss = jax.device_get(got)
     if named_leaves((new_params, new_state)).keys() != named_leaves((params, state)).keys():
         raise Wrong("Return (params, state, loss) in that order, each laid out as it came.")
     if not np.array_equal(new_state["steps"], 7):
         raise Wrong("Call `update` once, and return the new state that it gives, with no new axis.")
 
-    def times(factor: float, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: factor * leaf, tree)
-
-    first = jax.tree.map(lambda leaf: leaf[0], own)
+    first = jax.tree.map(lambda leaf: leaf[0], local_grads)
     mistakes = {
         "`update` got the device's own gradient, so the replicas drift apart. With check_vma=False "
         "nothing is averaged for you, not even by a pmean inside the loss: pmean the gradient, "
         "before the update.": first,
         f"The gradient is {n} times too large. Either it is a psum where a pmean is needed, or "
-        "check_vma is on and jax.grad has already summed it.": times(n, whole),
+        "check_vma is on and jax.grad has already summed it.": scaled(mean_grads, n),
         f"`update` got {n} times the device's own gradient. With check_vma=False a psum inside the "
-        "loss does that: differentiate the shard's own loss, and pmean the gradient.": times(
-            n, first
+        "loss does that: differentiate the shard's own loss, and pmean the gradient.": scaled(
+            first, n
         ),
-        f"The gradient is {n} times too small: pmean has already divided it.": times(1 / n, whole),
+        f"The gradient is {n} times too small: pmean has already divided it.": scaled(
+            mean_grads, 1 / n
+        ),
     }
-    expect(new_state["gradient"], whole, "The gradient that `update` got", mistakes=mistakes)
+    expect(new_state["gradient"], mean_grads, "The gradient that `update` got", mistakes=mistakes)
 
-    moves = [_move(jax.tree.map(lambda leaf, i=i: leaf[i], own)) for i in range(n)]
+    local_updates = [_delta(jax.tree.map(lambda leaf, i=i: leaf[i], local_grads)) for i in range(n)]
     mistakes = {
         "Each device updated first, and the results were averaged. That is right only for plain "
         "gradient descent: average the gradient, then update.": jax.tree.map(
-            lambda *each: np.mean(each, axis=0), *moves
+            lambda *leaves: np.mean(leaves, axis=0), *local_updates
         ),
-        "The old parameters came back: return those that `update` gives.": times(0, whole),
+        "The old parameters came back: return those that `update` gives.": scaled(mean_grads, 0),
     }
     moved = jax.tree.map(np.subtract, new_params, params)
-    expect(moved, _move(whole), "The change in the parameters", mistakes=mistakes, tolerance=1e-3)
+    expect(
+        moved, _delta(mean_grads), "The change in the parameters", mistakes=mistakes, tolerance=1e-3
+    )
     mistakes = {
         "That is the loss of device 0's shard: pmean the loss too.": losses[0],
         "That is the sum of the shards' losses: use pmean.": losses.sum(),
@@ -145,8 +146,8 @@ def exercise_4(answer: Answer) -> None:
         return
 
     report = traffic(step, params, state, batch)
-    split_by_compiler = any(op.inserted for op in report.ops)
-    if not report.bytes_sent or (len(batch["inputs"]) in sizes_seen and not split_by_compiler):
+    auto_sharded = any(op.inserted for op in report.ops)
+    if not report.bytes_sent or (len(batch["inputs"]) in sizes_seen and not auto_sharded):
         raise Wrong(
             "The values are right, but the work is not divided: a device computes the whole "
             'batch. Split the batch over the mesh, with P("data").'
@@ -161,8 +162,8 @@ def exercise_4(answer: Answer) -> None:
 
 
 @functools.cache
-def _shards_of_a_gpt(n: int) -> tuple[PyTree, Batch, np.ndarray, PyTree]:
-    """Parameters and a batch; and, from one device, the loss and gradient of each of `n` shards."""
+def _reference_by_shard(n: int) -> tuple[PyTree, Batch, np.ndarray, PyTree]:
+    """Parameters, a batch, and each of its `n` shards' loss and gradient, found on one device."""
     params, batch = reference_gpt.problem(layers=1, examples=5 * n)
     shards = jax.tree.map(lambda x: x.reshape(n, 5, -1), batch)
     of_each = jax.vmap(jax.value_and_grad(reference_gpt.batch_loss), (None, 0))
@@ -171,13 +172,13 @@ def _shards_of_a_gpt(n: int) -> tuple[PyTree, Batch, np.ndarray, PyTree]:
 
 
 def _update(params: PyTree, state: PyTree, grads: PyTree) -> tuple[PyTree, PyTree]:
-    """An optimizer whose state shows what it was given."""
-    params = jax.tree.map(jnp.add, params, _move(grads))
+    """An optimizer that records, in its state, the gradient that it was given."""
+    params = jax.tree.map(jnp.add, params, _delta(grads))
     return params, {"steps": state["steps"] + 1, "gradient": grads}
 
 
-def _move(grads: PyTree) -> PyTree:
-    """Like clipping and Adam it is not linear, so it matters whether the mean comes first."""
+def _delta(grads: PyTree) -> PyTree:
+    """The update. Like clipping and Adam it is not linear, so the mean must be taken before it."""
     return jax.tree.map(lambda g: -g / (g**2).sum() ** 0.5, grads)
 
 

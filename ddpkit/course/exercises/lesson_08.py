@@ -28,11 +28,11 @@ def exercise_1(answer: Answer) -> None:
 
 
 def exercise_2(answer: Answer) -> None:
-    """A mean that travels as float16, neither overflowing nor underflowing."""
+    """An all-reduce in float16 that neither overflows nor underflows."""
     devices = find_devices()
     n, mapped = len(devices), jax.pmap(answer, axis_name=DATA_AXIS, devices=devices)
     x = np.random.default_rng(0).uniform(0.6, 1, (n, 4096)).astype(np.float32)
-    x[0] /= 4  # so that each device's own largest value is the wrong scale
+    x[0] /= 4  # The devices' largest values now differ, so they must agree on a scale.
     got, sent = mapped(x), traffic(mapped, x)
     if got.dtype != np.float32:
         raise Wrong(f"The result is {got.dtype}: convert it back to float32.")
@@ -44,8 +44,10 @@ def exercise_2(answer: Answer) -> None:
             "Values below 1 overflow. The sum over the devices must fit in float16 too, so scale "
             "the largest value to about 1, and leave room above it."
         )
-    own = np.abs(x).max(1, keepdims=True)
-    mistakes = {"Each device used its own scale: agree on one.": (x / own).mean(0) * own}
+    local_scale = np.abs(x).max(1, keepdims=True)
+    mistakes = {
+        "Each device used its own scale: agree on one.": (x / local_scale).mean(0) * local_scale
+    }
     expect(got, np.broadcast_to(x.mean(0), x.shape), "The mean", mistakes=mistakes, tolerance=5e-3)
     needed = (n - 1) / n * x[0].nbytes
     if sent.bytes_sent > 1.1 * needed:
@@ -53,10 +55,10 @@ def exercise_2(answer: Answer) -> None:
             f"The array travels as float16, but a device sends {sent.bytes_sent:,} bytes, where "
             f"one all-reduce of it sends {needed:,.0f}."
         )
-    _expect_any_size(mapped, x)
+    _check_dynamic_range(mapped, x)
 
 
-def _expect_any_size(mean: Answer, x: np.ndarray) -> None:
+def _check_dynamic_range(mean: Answer, x: np.ndarray) -> None:
     mostly_negative = np.where(np.arange(x.shape[1]) == 0, 1, -1e6 * x)
     trials = {
         "Values near 1e6 overflow. Divide by a scale before narrowing, and keep the scale and the "
@@ -73,7 +75,7 @@ def _expect_any_size(mean: Answer, x: np.ndarray) -> None:
 
 
 def exercise_3(answer: Answer) -> None:
-    """An all-reduce in two levels, which sends little between machines."""
+    """A hierarchical all-reduce, which sends little between machines."""
     devices = find_devices()
     machines = 2 if len(devices) >= 4 else 1
     size = len(devices) // machines
@@ -103,7 +105,7 @@ def exercise_4(answer: Answer) -> None:
     devices, rng = find_devices(), np.random.default_rng(0)
     shapes = [(5, 4), (5,), (8, 8), (3,), (6, 2), (10,), (7,)]
     arrays = [rng.standard_normal((len(devices), *shape), np.float32) for shape in shapes]
-    # With a limit of 25 numbers, the first ending leaves one array over and the second none.
+    # A bucket holds 25 numbers. The first case ends with a partial bucket, and the second does not.
     for count, after, sizes in [(7, [2, 3, 6, 7], [25, 64, 25, 7]), (3, [2, 3], [25, 64])]:
 
         def on_device(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -119,7 +121,7 @@ def exercise_4(answer: Answer) -> None:
         expect(got, want, "The list of means, with the devices first,")
         trace = jax.make_jaxpr(on_device, axis_env=[(DATA_AXIS, len(devices))])
         computed, sent_after, sent_sizes = 0, [], []
-        for operation in _operations(trace([array[0] for array in arrays[:count]])):
+        for operation in _equations_outside_branches(trace([array[0] for array in arrays[:count]])):
             computed += operation.primitive.name == "sin"
             if operation.primitive.name == "psum":
                 sent = [value.aval.size for value in operation.invars if value.aval.ndim]
@@ -138,10 +140,10 @@ def exercise_4(answer: Answer) -> None:
             )
 
 
-def _operations(program: Any) -> Iterator[Any]:
-    """The operations of a jaxpr in order, with those of the functions that it calls."""
+def _equations_outside_branches(program: Any) -> Iterator[Any]:
+    """A jaxpr's equations in order, with those of its calls but not of a `cond`'s branches."""
     for operation in program.eqns:
         yield operation
         for inner in operation.params.values():
             if hasattr(inner, "eqns"):
-                yield from _operations(inner)
+                yield from _equations_outside_branches(inner)

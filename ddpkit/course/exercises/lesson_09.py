@@ -7,7 +7,7 @@ from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import DATA_AXIS, PyTree
 
-EXAMPLES = 8  # on each device
+EXAMPLES = 8  # The per-device batch size.
 
 
 def exercise_1(answer: Answer) -> None:
@@ -15,10 +15,10 @@ def exercise_1(answer: Answer) -> None:
     n = len(weight)
     correct = np.tile(np.array([1, 0, 0, 1, 0, 1, 1, 1], np.float32), (n, 1))
     hits = (correct * weight).sum(axis=1)
-    own = hits / weight.sum(axis=1)
+    local_accuracy = hits / weight.sum(axis=1)
     mistakes = {
-        "Each device reports its own accuracy: they have to talk.": own,
-        "That is the mean of the devices' means: divide last.": np.full(n, own.mean()),
+        "Each device reports its own accuracy: they have to talk.": local_accuracy,
+        "That is the mean of the devices' means: divide last.": np.full(n, local_accuracy.mean()),
         "Padding counts like real examples: use the weights.": np.full(n, correct.mean()),
         "Padding is counted among the hits: multiply by the weights.": np.full(
             n, correct.sum() / weight.sum()
@@ -65,25 +65,25 @@ def exercise_3(answer: Answer) -> None:
     h = np.random.default_rng(0).standard_normal((n, EXAMPLES, 3), np.float32)
     h += np.linspace(0, 2, n, dtype=np.float32)[:, None, None]
 
-    def of(values: np.ndarray) -> PyTree:
+    def statistics(values: np.ndarray) -> PyTree:
         values = values.astype(np.float64)
         return np.tile(values.mean(axis=0), (n, 1)), np.tile(values.var(axis=0), (n, 1))
 
-    want = of(h[weight > 0])
-    own_spread = sum(w.sum() * x[w > 0].var(axis=0) for x, w in zip(h, weight, strict=True))
+    want = statistics(h[weight > 0])
+    local_variances = sum(w.sum() * x[w > 0].var(axis=0) for x, w in zip(h, weight, strict=True))
     mistakes = {
-        "Padding counts like real examples: use the weights.": of(np.concatenate(h)),
+        "Padding counts like real examples: use the weights.": statistics(np.concatenate(h)),
         "The variance is taken around each device's own mean, and misses how the devices differ.": (
             want[0],
-            np.tile(own_spread / weight.sum(), (n, 1)),
+            np.tile(local_variances / weight.sum(), (n, 1)),
         ),
     }
     expect(run(h, weight), want, "The pair (mean, variance)", mistakes=mistakes)
     if n > 1:
         weight[-1] = 0
-        expect(run(h, weight), of(h[weight > 0]), "With only padding on a device, the pair")
+        expect(run(h, weight), statistics(h[weight > 0]), "With only padding on a device, the pair")
     variance = run(h + 1000, weight)[1]
-    if not np.allclose(variance, of(h[weight > 0])[1], rtol=1e-3):
+    if not np.allclose(variance, statistics(h[weight > 0])[1], rtol=1e-3):
         raise Wrong("Near 1,000 the variance loses its digits: subtract the mean before squaring.")
 
 

@@ -1,4 +1,4 @@
-"""Checkers for lesson 9b: the backward pass. Each answer runs on every device, check off."""
+"""Checkers for lesson 9b: the backward pass. Answers run in shard_map, with check_vma=False."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from ddpkit.costs.traffic import traffic
+from ddpkit.course.exercises.common import is_close, replicated, require_tuple
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import PyTree, make_mesh
@@ -20,31 +21,33 @@ _MATRIX_BYTES = 4 * _WIDTH**2
 
 def exercise_1(answer: Answer) -> None:
     """The transpose of `ppermute`."""
-    n = _count()
+    n = _world_size()
     d_y = _normal(0, n, 4)
     for pairs in [[(i, (i + 2) % n) for i in range(n)], [(n - 1, 0)]]:
         senders, receivers = np.transpose(pairs)
         back, onward = np.zeros_like(d_y), np.zeros_like(d_y)
         back[senders], onward[receivers] = d_y[receivers], d_y[senders]
-        got = _on_each(lambda d_y, pairs=pairs: answer(d_y, pairs), n)(d_y)
+        got = _shard_mapped(lambda d_y, pairs=pairs: answer(d_y, pairs), n)(d_y)
         mistakes = {"The cotangents go the same way as the values: reverse each pair.": onward}
         expect(got, back, f"With the pairs {pairs}, the devices' d_x", mistakes=mistakes)
 
 
 def exercise_2(answer: Answer) -> None:
     """A product with a gathered matrix that is not kept for the backward pass."""
-    n = _count()
+    n = _world_size()
     rows, h, d_out = _normal(0, n, 24, 40), _normal(1, n, 3, 24 * n), _normal(2, n, 3, 40)
     w = np.concatenate(rows)
-    kept: list[int] = []
+    residual_sizes: list[int] = []
 
-    def both_passes(rows: jax.Array, h: jax.Array, d_out: jax.Array) -> PyTree:
+    def forward_and_backward(rows: jax.Array, h: jax.Array, d_out: jax.Array) -> PyTree:
         out, pullback = jax.vjp(answer, rows, h)
         _expect_shapes(out, d_out, "The product")
-        kept.extend({id(leaf): np.size(leaf) for leaf in jax.tree.leaves(pullback)}.values())
+        residual_sizes.extend(
+            {id(leaf): np.size(leaf) for leaf in jax.tree.leaves(pullback)}.values()
+        )
         return out, *pullback(d_out)
 
-    out, d_rows, d_h = _on_each(both_passes, n)(rows, h, d_out)
+    out, d_rows, d_h = _shard_mapped(forward_and_backward, n)(rows, h, d_out)
     expect(out, h @ w, "The product, with the devices first,")
     parts = np.einsum("dei,deo->dio", h, d_out).reshape(n, *rows.shape)
     mistakes = {
@@ -53,40 +56,40 @@ def exercise_2(answer: Answer) -> None:
     }
     expect(d_rows, parts.sum(axis=0), "The gradient of my_rows", mistakes=mistakes)
     mistakes = {
-        "The cotangent of h is summed over the devices, but each has its own h.": _copies(
+        "The cotangent of h is summed over the devices, but each has its own h.": replicated(
             (d_out @ w.T).sum(axis=0), n
         )
     }
     expect(d_h, d_out @ w.T, "The cotangent of h", mistakes=mistakes)
-    if n > 1 and sum(kept) >= w.size:
+    if n > 1 and (kept := sum(residual_sizes)) >= w.size:
         raise Wrong(
-            f"The value and the cotangents are right, but the residuals hold {sum(kept):,} numbers "
+            f"The value and the cotangents are right, but the residuals hold {kept:,} numbers "
             f"and the whole matrix has {w.size:,}: keep my_rows, and gather again on the way back."
         )
 
 
 def exercise_3(answer: Answer) -> None:
     """The gradient of a model with a branch of each layer on each device."""
-    n = _count()
+    n = _world_size()
     x, targets = _normal(0, _EXAMPLES, 3), _normal(1, _EXAMPLES, _WIDTH)
-    copied = {"first": _normal(2, 3, _WIDTH), "bias": _normal(3, _WIDTH) / 2}
+    params = {"first": _normal(2, 3, _WIDTH), "bias": _normal(3, _WIDTH) / 2}
     branches = _normal(4, n, 2, 1, _WIDTH, _WIDTH) / _WIDTH**0.5  # (devices, layers, 1, ...)
 
-    def one_device(copied: PyTree, branches: jax.Array) -> jax.Array:
-        h = jnp.tanh(x @ copied["first"])
+    def one_device(params: PyTree, branches: jax.Array) -> jax.Array:
+        h = jnp.tanh(x @ params["first"])
         for matrices in branches[:, :, 0].swapaxes(0, 1):
-            h += jnp.tanh(h @ matrices + copied["bias"]).sum(axis=0)
+            h += jnp.tanh(h @ matrices + params["bias"]).sum(axis=0)
         return jnp.mean((h - targets) ** 2)
 
-    loss, (d_copied, d_branches) = jax.device_get(
-        jax.jit(jax.value_and_grad(one_device, (0, 1)))(copied, branches)
+    loss, (d_replicated, d_branches) = jax.device_get(
+        jax.jit(jax.value_and_grad(one_device, (0, 1)))(params, branches)
     )
-    arguments = _copies(copied, n) | {"branches": branches}, *_copies((x, targets), n)
-    run = _on_each(_with_gradient(answer), n)
+    arguments = (replicated(params, n) | {"branches": branches}, *replicated((x, targets), n))
+    run = _shard_mapped(_with_shape_checks(answer), n)
     got_loss, got = jax.device_get(run(*arguments))
 
     _expect_loss(got_loss, loss, "Are all the branches of a layer added up, and h added once?")
-    if _close(got["branches"][:, -1], d_branches[:, -1]) and not _close(
+    if is_close(got["branches"][:, -1], d_branches[:, -1]) and not is_close(
         got["branches"], d_branches
     ):
         raise Wrong(
@@ -94,22 +97,22 @@ def exercise_3(answer: Answer) -> None:
             "the layer before. The h that a branch reads must pass through f, and the h that goes "
             "round the branches must not."
         )
-    _expect_own_gradient(got["branches"], d_branches, "the branches")
-    for name, want in d_copied.items():
-        if n > 1 and _close(got[name].sum(axis=0), want):
+    _expect_sharded_gradient(got["branches"], d_branches, "the branches")
+    for name, want in d_replicated.items():
+        if n > 1 and is_close(got[name].sum(axis=0), want):
             raise Wrong(
                 f'Each device has only its own part of the gradient of "{name}". It is a copy: '
                 "pass it through f, or, if you differentiate shares, psum its gradient."
             )
         twice = f'The gradient of "{name}" was complete already, and has been summed again.'
         what = f'The gradient of "{name}", with the devices first,'
-        expect(got[name], _copies(want, n), what, mistakes={twice: _copies(n * want, n)})
+        expect(got[name], replicated(want, n), what, mistakes={twice: replicated(n * want, n)})
     _expect_no_matrix_sent(run, arguments)
 
 
 def exercise_4(answer: Answer) -> None:
     """The gradient of a chain with one layer on each device."""
-    n = _count()
+    n = _world_size()
     x, targets = _normal(0, 2, _EXAMPLES, _WIDTH)
     stack = 1.5 * _normal(1, n, _WIDTH, _WIDTH) / _WIDTH**0.5
 
@@ -120,11 +123,11 @@ def exercise_4(answer: Answer) -> None:
         return jnp.mean((h - targets) ** 2)
 
     loss, d_stack = jax.device_get(jax.jit(jax.value_and_grad(one_device))(stack))
-    arguments = stack, *_copies((x, targets), n)
-    run = _on_each(_with_gradient(answer), n)
+    arguments = stack, *replicated((x, targets), n)
+    run = _shard_mapped(_with_shape_checks(answer), n)
     got_loss, got = jax.device_get(run(*arguments))
 
-    if _close(got_loss[-1], loss) and not _close(got_loss, _copies(loss, n)):
+    if is_close(got_loss[-1], loss) and not is_close(got_loss, replicated(loss, n)):
         raise Wrong("Only the last device has the right loss: give it to all of them.")
     _expect_loss(
         got_loss,
@@ -132,17 +135,17 @@ def exercise_4(answer: Answer) -> None:
         "Does x pass through every layer once, in order, and does only the last device's output "
         "count?",
     )
-    if _close(got[-1], d_stack[-1]) and not _close(got, d_stack):
+    if is_close(got[-1], d_stack[-1]) and not is_close(got, d_stack):
         raise Wrong(
             "The last layer's gradient is right, and an earlier one is not. Cotangents must travel "
             "to the left, and each must meet the pullback of the round in which that device had "
             "the real activations."
         )
-    _expect_own_gradient(got, d_stack, "w")
+    _expect_sharded_gradient(got, d_stack, "w")
     _expect_no_matrix_sent(run, arguments)
 
 
-def _count() -> int:
+def _world_size() -> int:
     """Five devices if there are that many, which is a count that the lesson does not use."""
     return min(len(find_devices()), 5)
 
@@ -151,12 +154,8 @@ def _normal(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def _copies(tree: PyTree, n: int) -> PyTree:
-    return jax.tree.map(lambda x: np.stack([x] * n), tree)
-
-
-def _on_each(fn: Answer, n: int) -> Callable[..., Any]:
-    """`fn` on `n` devices. Arguments and results have the devices first, so none is hidden."""
+def _shard_mapped(fn: Answer, n: int) -> Callable[..., Any]:
+    """Run `fn` on `n` devices. Results have a device axis, so each device's value is checked."""
 
     def on_device(*arguments: PyTree) -> PyTree:
         result = fn(*jax.tree.map(lambda x: x[0], arguments))
@@ -168,13 +167,12 @@ def _on_each(fn: Answer, n: int) -> Callable[..., Any]:
     )
 
 
-def _with_gradient(answer: Answer) -> Answer:
-    """`answer`, held to returning a number and something shaped like its first argument."""
+def _with_shape_checks(answer: Answer) -> Answer:
+    """Wrap `answer` so that it must return a loss, and a gradient shaped like its weights."""
 
     def checked(weights: PyTree, *data: jax.Array) -> PyTree:
         result = answer(weights, *data)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise Wrong("Return two things: the loss, and then the gradient.")
+        require_tuple(result, 2, "Return two things: the loss, and then the gradient.")
         _expect_shapes(result[0], 0.0, "The loss")
         _expect_shapes(result[1], weights, "The gradient")
         return result
@@ -187,17 +185,13 @@ def _expect_shapes(got: PyTree, want: PyTree, what: str) -> None:
     expect(got, want, what)
 
 
-def _close(got: np.ndarray, want: np.ndarray) -> bool:
-    return bool(np.abs(got - want).max() <= 1e-4 * np.abs(want).max())
-
-
 def _expect_loss(got: np.ndarray, want: np.ndarray, question: str) -> None:
     n = len(got)
-    if _close(got, _copies(want, n)):
+    if is_close(got, replicated(want, n)):
         return
-    if _close(got.sum(), want):
+    if is_close(got.sum(), want):
         raise Wrong("Each device returns its share of the loss: add the shares up.")
-    if _close(got, _copies(n * want, n)):
+    if is_close(got, replicated(n * want, n)):
         raise Wrong(f"The loss is {n} times too large: every device had all of it before the sum.")
     worst = np.abs(got - want).argmax()
     raise Wrong(
@@ -206,8 +200,8 @@ def _expect_loss(got: np.ndarray, want: np.ndarray, question: str) -> None:
     )
 
 
-def _expect_own_gradient(got: np.ndarray, want: np.ndarray, name: str) -> None:
-    """The gradient of weights that each device has to itself."""
+def _expect_sharded_gradient(got: np.ndarray, want: np.ndarray, name: str) -> None:
+    """Check the gradient of sharded weights, which must not be reduced over the devices."""
     n = len(want)
     mixed = f"The devices hold different weights, so the gradients of {name} must not be combined."
     mistakes = {
@@ -216,8 +210,8 @@ def _expect_own_gradient(got: np.ndarray, want: np.ndarray, name: str) -> None:
         "sum with g.": n * want,
         f"The gradient of {name} is {n} times too small. What the devices differentiate must add "
         "up to the loss; or, with f and g, each must be the whole loss.": want / n,
-        f"{mixed} Drop the psum.": _copies(want.sum(axis=0), n),
-        f"{mixed} Drop the pmean.": _copies(want.mean(axis=0), n),
+        f"{mixed} Drop the psum.": replicated(want.sum(axis=0), n),
+        f"{mixed} Drop the pmean.": replicated(want.mean(axis=0), n),
     }
     expect(got, want, f"The gradient of {name}, with the devices first,", mistakes=mistakes)
 

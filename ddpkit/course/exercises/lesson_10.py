@@ -16,7 +16,7 @@ WIDTH = 8
 
 
 def exercise_1(answer: Answer) -> None:
-    """The bytes of the state."""
+    """The bytes of the parameters, the gradients and the optimizer state."""
     for moments, mixed in [(2, False), (2, True), (0, False), (1, True)]:
         each = 8 + 4 * moments
         mistakes = {"Gradients take room too.": 1000 * (each - (2 if mixed else 4))}
@@ -27,29 +27,31 @@ def exercise_1(answer: Answer) -> None:
 
 
 def exercise_2(answer: Answer) -> None:
-    """Accumulation over pieces of unequal weight."""
+    """Gradient accumulation over microbatches of unequal weight."""
     stack, x = _problem(layers=16)
     count = 8
 
     def loss_fn(stack: Array, batch: Batch) -> Array:
         return (lax.scan(_layer, batch["x"], stack)[0] ** 2).mean(1)
 
-    whole = jax.jit(jax.grad(lambda s, b: (loss_fn(s, b) * b["weight"]).sum() / b["weight"].sum()))
+    reference = jax.jit(
+        jax.grad(lambda s, b: (loss_fn(s, b) * b["weight"]).sum() / b["weight"].sum())
+    )
     mine = jax.jit(lambda stack, batch: answer(loss_fn, stack, batch, count))
     weight = np.linspace(0.1, 2, len(x), dtype=np.float32).reshape(count, -1) ** 2
-    each_alike = (weight / weight.sum(1, keepdims=True)).ravel()
+    equal_microbatches = (weight / weight.sum(1, keepdims=True)).ravel()
     mistakes = {
-        "That is the mean of the pieces' means: divide by the weight of the whole batch.": whole(
-            stack, {"x": x, "weight": each_alike}
+        "That is the mean of the pieces' means: divide by the weight of the whole batch.": (
+            reference(stack, {"x": x, "weight": equal_microbatches})
         )
     }
     batch = {"x": x, "weight": weight.ravel()}
-    expect(mine(stack, batch), whole(stack, batch), "The gradient", mistakes=mistakes)
+    expect(mine(stack, batch), reference(stack, batch), "The gradient", mistakes=mistakes)
     batch["weight"] = np.where(np.arange(len(x)) < len(x) // 2, np.float32(0), weight.ravel())
-    expect(mine(stack, batch), whole(stack, batch), "With empty pieces the gradient")
-    # Shapes alone, and large ones, so that a GPU's fixed working space does not hide the saving.
+    expect(mine(stack, batch), reference(stack, batch), "With empty pieces the gradient")
+    # Compile for a large abstract batch, so that a GPU's fixed workspace does not hide the saving.
     large = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2**20, *x.shape[1:]), x.dtype), batch)
-    if (share := _temporaries(mine, stack, large) / _temporaries(whole, stack, large)) > 0.4:
+    if (share := _temporaries(mine, stack, large) / _temporaries(reference, stack, large)) > 0.4:
         raise Wrong(
             f"The gradient is right, but it takes {share:.0%} of the whole batch's memory: "
             "take the gradient of one piece at a time, inside lax.scan."
@@ -68,8 +70,8 @@ def exercise_3(answer: Answer) -> None:
 
     mine, plain = gradient_through(answer), gradient_through(each_layer)
     expect(mine(stack, x), plain(stack, x), "The gradient", tolerance=1e-3)
-    # Not the compiler's figure: the CPU's undoes checkpoints that are not inside a scan.
-    held, by_layer = (_most_held(fn.trace(stack, x).jaxpr.jaxpr) for fn in (mine, plain))
+    # Measure the jaxpr, because the CPU compiler undoes checkpoints that are not inside a scan.
+    held, by_layer = (_peak_live_bytes(fn.trace(stack, x).jaxpr.jaxpr) for fn in (mine, plain))
     if held > by_layer / 2:
         raise Wrong(
             f"The gradient is right, but it takes {held / by_layer:.0%} of the memory of remat on "
@@ -78,15 +80,15 @@ def exercise_3(answer: Answer) -> None:
         )
 
 
-def _most_held(jaxpr: Any) -> int:
-    """The peak bytes of the arrays that a program has made and still needs, run as written."""
+def _peak_live_bytes(jaxpr: Any) -> int:
+    """The peak bytes of a jaxpr's live intermediate arrays, if it runs in the order written."""
     last_use = {id(v): i for i, equation in enumerate(jaxpr.eqns) for v in equation.invars}
     last_use |= {id(v): len(jaxpr.eqns) for v in jaxpr.outvars}
     held: list[Any] = []
     peak = 0
     for i, equation in enumerate(jaxpr.eqns):
         inner = [getattr(value, "jaxpr", value) for value in equation.params.values()]
-        inside = max((_most_held(part) for part in inner if hasattr(part, "eqns")), default=0)
+        inside = max((_peak_live_bytes(part) for part in inner if hasattr(part, "eqns")), default=0)
         made = max(inside, total_bytes([v.aval for v in equation.outvars]))
         peak = max(peak, total_bytes([v.aval for v in held]) + made)
         held = [v for v in (*held, *equation.outvars) if last_use.get(id(v), -1) > i]

@@ -13,11 +13,12 @@ from jax.sharding import PartitionSpec as P
 from ddpkit.costs.memory import compiled_memory, held_bytes
 from ddpkit.costs.messages import Loop, Traffic
 from ddpkit.costs.traffic import traffic
-from ddpkit.course.grading import Answer, Wrong, expect
+from ddpkit.course.exercises.common import require_tuple, scaled
+from ddpkit.course.grading import Answer, Wrong, agrees, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import DATA_AXIS, Batch, PyTree, make_mesh
 
-DEPTH, WIDTH, HIDDEN = 19, 53, 97  # primes, so that no number of devices divides them
+DEPTH, WIDTH, HIDDEN = 19, 53, 97  # These are primes, so every shard needs padding.
 RATE, DECAY = 0.05, 0.1
 
 
@@ -33,14 +34,14 @@ def exercise_1(answer: Answer) -> None:
 
 
 def exercise_2(answer: Answer) -> None:
-    """Clipping by the norm of the whole gradient."""
+    """Clipping a sharded gradient by its global norm."""
     devices = find_devices()
     mapped = jax.pmap(lambda shard: answer(shard, 2.0), DATA_AXIS, devices=devices)
     shards = np.random.default_rng(0).standard_normal((len(devices), 16, 8), np.float32)
-    own = np.linalg.norm(shards, axis=(1, 2), keepdims=True)
+    shard_norms = np.linalg.norm(shards, axis=(1, 2), keepdims=True)
     mistakes = {
-        "Each device clipped by its own shard's norm.": 2 * shards / own,
-        "Norms do not add up: add their squares.": 2 * shards / own.sum(),
+        "Each device clipped by its own shard's norm.": 2 * shards / shard_norms,
+        "Norms do not add up: add their squares.": 2 * shards / shard_norms.sum(),
     }
     expect(mapped(shards), 2 * shards / np.linalg.norm(shards), mistakes=mistakes)
     small = shards / np.linalg.norm(shards)
@@ -51,7 +52,7 @@ def exercise_2(answer: Answer) -> None:
 
 
 def exercise_3(answer: Answer) -> None:
-    """Stage 1 with flat, padded shards."""
+    """ZeRO-1 with flat, padded shards."""
     devices = find_devices()
     n, rng = len(devices), np.random.default_rng(0)
     w, velocity = rng.standard_normal((2, 11, 13), np.float32)
@@ -72,16 +73,16 @@ def exercise_3(answer: Answer) -> None:
     mistakes = {"The devices' gradients were summed: average them.": step(gradients.sum(0))}
     what = "The pair (w, velocity), with a device axis first,"
     expect(mapped(*arguments), step(gradients.mean(0)), what, mistakes=mistakes)
-    halves = traffic(mapped, *arguments).bytes_sent / ((n - 1) * shards(w)[0].nbytes)
-    if halves > 2.1:
+    gathers = traffic(mapped, *arguments).bytes_sent / ((n - 1) * shards(w)[0].nbytes)
+    if gathers > 2.1:
         raise Wrong(
-            f"The step is right, but it sends as much as {halves:.0f} all-gathers of w, where 2 "
+            f"The step is right, but it sends as much as {gathers:.0f} all-gathers of w, where 2 "
             "will do: use lax.psum_scatter, and not an all-reduce."
         )
 
 
 def exercise_4(answer: Answer) -> None:
-    """ZeRO-3 whole, on simulated devices: a GPU's workspace would swamp so small a model."""
+    """All of ZeRO-3. It runs on simulated devices, as a GPU's workspace would dwarf this model."""
     find_devices()
     devices = jax.devices("cpu")[:8]
     if len(devices) > 2 and len(devices) % 2 == 0:
@@ -155,41 +156,39 @@ def _check_zero3(answer: Answer, mesh: Any) -> None:
         raise Wrong("Return three things: the state, the function step, and the function collect.")
     state, step, collect = result
     size = sum(x.nbytes for x in jax.tree.leaves(params))
-    _check_held(state, mesh, size)
+    _check_state_is_sharded(state, mesh, size)
     expect(collect(state), params, "Before any step, collect(state)")
 
     placed = jax.device_put(batches, NamedSharding(mesh, P(DATA_AXIS)))
-    state = jax.tree.map(jnp.copy, state)  # an array may appear twice, and can be donated only once
-    # Without donation, the compiler hides scratch in the room for the next state.
+    # An array may appear twice in the state, but a buffer can be donated only once.
+    state = jax.tree.map(jnp.copy, state)
+    # Without donation, the compiler hides temporaries in the buffers of the next state.
     step = jax.jit(step, donate_argnums=0)
     scratch = compiled_memory(step, state, placed[0]).temporaries
     sent = traffic(step, state, placed[0])
 
     want, velocity = params, jax.tree.map(np.zeros_like, params)
-    # Moves are measured from here, so that the first is the gradient's alone and shows its scale.
-    decayed = jax.tree.map(lambda w: (1 - RATE * DECAY) * w, params)
+    # Updates are measured from the decayed weights, so the first one shows the gradient's scale.
+    decayed = scaled(params, 1 - RATE * DECAY)
     for count, batch in enumerate(batches):
         loss, gradient = jax.device_get(_one_device(want, batch))
         velocity = jax.tree.map(lambda v, g, w: 0.9 * v + g + DECAY * w, velocity, gradient, want)
         want = jax.tree.map(lambda w, v, rate=RATE / (1 + count): w - rate * v, want, velocity)
         result = jax.block_until_ready(step(state, placed[count]))
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise Wrong("step must return two things: the next state, and the loss.")
+        require_tuple(result, 2, "step must return two things: the next state, and the loss.")
         state = result[0]
         got, right = (jax.tree.map(np.subtract, p, decayed) for p in (collect(state), want))
         if count == 0:
-            _check_first_move(got, right, n, sent)
+            _check_first_update(got, right, n, sent)
         else:
-            _check_second_move(got, right)
-        try:
-            expect(result[1], loss, "The loss")
-        except Wrong as wrong:
-            raise Wrong(f"{wrong} Add up the devices' shares, after value_and_grad.") from None
-    _check_held(state, mesh, size)
+            _check_second_update(got, right)
+        hint = "Add up the devices' shares, after value_and_grad."
+        expect(result[1], loss, "The loss", hint=hint)
+    _check_state_is_sharded(state, mesh, size)
     _check_costs(scratch / size, sent, n, size)
 
 
-def _check_held(state: PyTree, mesh: Any, size: int) -> None:
+def _check_state_is_sharded(state: PyTree, mesh: Any, size: int) -> None:
     leaves = [x for x in jax.tree.leaves(state) if np.ndim(x)]
     if not all(isinstance(x, jax.Array) for x in leaves):
         raise Wrong("The state holds NumPy arrays: place them on the mesh with jax.device_put.")
@@ -202,52 +201,45 @@ def _check_held(state: PyTree, mesh: Any, size: int) -> None:
         )
 
 
-def _check_first_move(got: PyTree, want: PyTree, n: int, sent: Traffic) -> None:
-    def times(factor: float) -> PyTree:
-        return jax.tree.map(lambda x: factor * x, want)
-
+def _check_first_update(got: PyTree, want: PyTree, n: int, sent: Traffic) -> None:
     mistakes = {
         f"The gradient is {n} times too large, on {n} devices. Differentiate this device's share: "
         "its mean loss over mesh.size, with no psum or pmean, whose backward pass sums again.": (
-            times(n)
+            scaled(want, n)
         ),
-        f"The gradient is {n} times too small, on {n} devices: it was divided twice.": times(1 / n),
+        f"The gradient is {n} times too small, on {n} devices: it was divided twice.": (
+            scaled(want, 1 / n)
+        ),
     }
-    try:
-        expect(got, want, "The weights' first move", mistakes=mistakes, tolerance=2e-3)
-    except Wrong as wrong:
-        if str(wrong) in mistakes:
-            raise
-        averaged = sum(op.bytes * op.count for op in sent.ops if op.kind == "all-reduce")
-        cause = (
-            "Is there a psum or pmean of the gradient? It is already summed, and each device's "
-            "shard of it belongs to different weights."
-            if averaged > 4 * WIDTH * HIDDEN
-            else f"Is the loss divided by mesh.size, which is {n} here? Does every array get the "
-            "sum of all the devices' gradients, also one that you left whole?"
-        )
-        raise Wrong(f"{wrong} {cause}") from None
+    all_reduced = sum(op.bytes * op.count for op in sent.ops if op.kind == "all-reduce")
+    hint = (
+        "Is there a psum or pmean of the gradient? It is already summed, and each device's "
+        "shard of it belongs to different weights."
+        if all_reduced > 4 * WIDTH * HIDDEN
+        else f"Is the loss divided by mesh.size, which is {n} here? Does every array get the "
+        "sum of all the devices' gradients, also one that you left whole?"
+    )
+    expect(got, want, "The weights' first move", mistakes=mistakes, hint=hint, tolerance=2e-3)
 
 
-def _check_second_move(got: PyTree, want: PyTree) -> None:
-    try:
-        expect(got, want, tolerance=2e-3)
-    except Wrong:
+def _check_second_update(got: PyTree, want: PyTree) -> None:
+    if not agrees(got, want, tolerance=2e-3):
         raise Wrong(
             "The first step is right and the second is not: return the optimizer's new state."
-        ) from None
+        )
 
 
 def _check_costs(scratch: float, sent: Traffic, n: int, size: int) -> None:
-    def passes(ops: Any, kind: str | None = None) -> float:
+    def model_gathers(ops: Any, kind: str | None = None) -> float:
         """Traffic, counted in all-gathers of the whole model."""
         return sum(op.bytes_sent for op in ops if kind in (None, op.kind)) / ((n - 1) / n * size)
 
-    if scratch > 2 / n + 0.35:  # the gradient's shard, a copy of it, and several whole layers
+    # Allow for the gradient's shard, a copy of that shard, and several gathered layers.
+    if scratch > 2 / n + 0.35:
         looped = [
             op for part in sent.schedule.body if isinstance(part, Loop) for op in part.counted()
         ]
-        gathered_in_loops = passes(looped, "all-gather")
+        gathered_in_loops = model_gathers(looped, "all-gather")
         if gathered_in_loops < 0.5:
             cause = (
                 "The layers are not gathered inside a lax.scan. Gathered beforehand, or in a "
@@ -264,7 +256,7 @@ def _check_costs(scratch: float, sent: Traffic, n: int, size: int) -> None:
             f"The values are right, but a step needs {scratch:.2f} times the model as scratch, so "
             f"no memory is saved. {cause}"
         )
-    if (total := passes(sent.ops)) > 3.5:
+    if (total := model_gathers(sent.ops)) > 3.5:
         raise Wrong(
             f"The values are right, but a device sends as much as {total:.1f} all-gathers of the "
             "model, where 3 will do. Gather each layer once each way, and reduce-scatter its "

@@ -9,13 +9,15 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ddpkit.costs.traffic import traffic
+from ddpkit.course.exercises.common import require_tuple, scaled
 from ddpkit.course.exercises.reference_gpt import HEADS, block
 from ddpkit.course.grading import Answer, Wrong, agrees, expect
 from ddpkit.devices import Device, find_devices
 from ddpkit.sharding import TENSOR_AXIS, PyTree, make_mesh
 
+# The specs of a column-parallel and of a row-parallel matrix.
 _COLUMNS, _ROWS = P(None, TENSOR_AXIS), P(TENSOR_AXIS)
-_CUTS = {"qkv": _COLUMNS, "project": _ROWS, "up": _COLUMNS, "down": _ROWS}
+_SPECS = {"qkv": _COLUMNS, "project": _ROWS, "up": _COLUMNS, "down": _ROWS}
 _NOT_PSUM = "The backward pass sums over the devices: use g (leave), not psum."
 
 
@@ -41,11 +43,11 @@ def exercise_2(answer: Answer) -> None:
     shapes = ((5, 3), (3, 2 * n), (2 * n,), (2 * n, 3), (3,))
     args = [rng.standard_normal(shape, np.float32) for shape in shapes]
 
-    def whole(x: PyTree, up: PyTree, up_bias: PyTree, down: PyTree, down_bias: PyTree) -> PyTree:
+    def plain(x: PyTree, up: PyTree, up_bias: PyTree, down: PyTree, down_bias: PyTree) -> PyTree:
         return x + jax.nn.gelu(x @ up + up_bias) @ down + down_bias
 
-    got, grads = jax.device_get(_split_passes(answer, devices, specs)(*args))
-    want, right = jax.device_get(jax.jit(_both_passes(whole))(*args))
+    got, grads = jax.device_get(_tensor_parallel(answer, devices, specs)(*args))
+    want, right = jax.device_get(jax.jit(_both_passes(plain))(*args))
 
     x, down_bias = args[0], args[-1]
     mistakes = {
@@ -81,10 +83,10 @@ def exercise_3(answer: Answer) -> None:
     logits[0, vocab - 1] = 2  # on the last device
     logits[1, vocab:] = 0  # padding that beats every real token
     logits[2, [3, vocab - 3]] = 2  # a tie
-    pieces = np.stack(np.hsplit(logits, n))
+    shards = np.stack(np.hsplit(logits, n))
 
-    run = jax.pmap(lambda piece: answer(piece, vocab), TENSOR_AXIS, devices=devices)
-    got, want = np.asarray(run(pieces)), logits[:, :vocab].argmax(axis=1)
+    run = jax.pmap(lambda logit_shard: answer(logit_shard, vocab), TENSOR_AXIS, devices=devices)
+    got, want = np.asarray(run(shards)), logits[:, :vocab].argmax(axis=1)
     if got.shape != (n, 3):
         raise Wrong(f"A device's result has shape {got.shape[1:]}, where (3,) is needed.")
     if (got != got[0]).any():
@@ -97,7 +99,7 @@ def exercise_3(answer: Answer) -> None:
     for mine, right, why in zip(got[0], want, advice, strict=True):
         if mine != right:
             raise Wrong(f"It names token {mine}, where {right} is right: {why}")
-    if any(op.bytes >= logits.nbytes for op in traffic(run, pieces).ops):
+    if any(op.bytes >= logits.nbytes for op in traffic(run, shards).ops):
         raise Wrong(
             "The tokens are right, but all the logits were sent: two numbers a row will do."
         )
@@ -108,15 +110,15 @@ def exercise_4(answer: Answer) -> None:
     n, rng = len(devices), np.random.default_rng(0)
     args = [rng.standard_normal(shape, np.float32) for shape in ((5, 3), (3, 8 * n), (8 * n, 3))]
 
-    def whole(x: PyTree, up: PyTree, down: PyTree, groups: int = 1, factor: int = 1) -> PyTree:
+    def plain(x: PyTree, up: PyTree, down: PyTree, groups: int = 1, factor: int = 1) -> PyTree:
         wide = jax.nn.gelu(x @ up).reshape(len(x), groups, -1)
         wide /= jnp.sqrt(factor * (wide**2).mean(axis=2, keepdims=True) + 1e-5)
         return wide.reshape(len(x), -1) @ down
 
-    run = _split_passes(answer, devices, (P(), _COLUMNS, _ROWS))
+    run = _tensor_parallel(answer, devices, (P(), _COLUMNS, _ROWS))
     got, (d_x, d_up, d_down) = jax.device_get(run(*args))
-    want, right = jax.device_get(jax.jit(_both_passes(whole))(*args))
-    mistaken = jax.jit(whole, static_argnums=(3, 4))
+    want, right = jax.device_get(jax.jit(_both_passes(plain))(*args))
+    mistaken = jax.jit(plain, static_argnums=(3, 4))
     mistakes = {
         "Each device takes the mean of its own columns: it must cover all.": mistaken(*args, n, 1),
         "The sum of all the squares is divided by one device's columns.": mistaken(*args, 1, n),
@@ -136,7 +138,7 @@ def exercise_4(answer: Answer) -> None:
 def exercise_5(answer: Answer) -> None:
     devices = find_devices()
     _check_block(answer, devices[:2], heads=6, width=24)
-    n = 3 if len(devices) == 4 else len(devices)  # the lesson used four
+    n = 3 if len(devices) == 4 else len(devices)  # The lesson used four devices.
     _check_block(answer, devices[:n], heads=n, width=5 * n)
 
 
@@ -151,22 +153,20 @@ def _check_block(answer: Answer, devices: Sequence[Device], heads: int, width: i
         kernel = rng.standard_normal((rows * width, columns * width), np.float32)
         w[name] = {"kernel": kernel / (rows * width) ** 0.5}
     h, d_out = rng.standard_normal((2, 6 * n, width), np.float32)
-    shardings = {name: NamedSharding(mesh, _CUTS.get(name, P())) for name in w}
+    shardings = {name: NamedSharding(mesh, _SPECS.get(name, P())) for name in w}
     placed = jax.device_put(w, shardings), *jax.device_put((h, d_out), NamedSharding(mesh, P()))
 
     run = jax.jit(lambda *arrays: answer(*arrays, heads, mesh))
     try:
         found = run(*placed)
     except (TypeError, ValueError) as error:
-        for sign, advice in _ERRORS.items():
+        for sign, advice in _ADVICE_BY_ERROR.items():
             if sign in str(error):
                 first_line = str(error).strip().partition("\n")[0]
                 case = f"With {heads} heads on {n} devices"
                 raise Wrong(f"{advice} {case} it raised: {first_line}") from error
         raise
-    if not isinstance(found, tuple | list) or len(found) != 3:
-        raise Wrong("Return three things: (out, d_w, d_h).")
-    out, d_w, d_h = found
+    out, d_w, d_h = require_tuple(found, 3, "Return three things: (out, d_w, d_h).")
 
     @jax.jit
     def one_device(w: PyTree, h: PyTree) -> PyTree:
@@ -175,14 +175,16 @@ def _check_block(answer: Answer, devices: Sequence[Device], heads: int, width: i
 
     want, right_w, right_h = jax.device_get(one_device(w, h))
     if not agrees(out, want):
-        _require_copies(out, "The devices' results differ: does each partial sum pass through g?")
+        _require_equal_replicas(
+            out, "The devices' results differ: does each partial sum pass through g?"
+        )
         what = "The result (is only the product inside g, and the shortcut outside?)"
         expect(out, want, what, mistakes=_mistaken_results(w, h, heads, n))
     if jax.tree.map(np.shape, d_w) != jax.tree.map(np.shape, w):
         expect(d_w, right_w, "d_w, which needs the specs of w,")
-    _judge_gradients(jax.device_get(d_w | {"h": d_h}), right_w | {"h": right_h}, n)
+    _check_gradients(jax.device_get(d_w | {"h": d_h}), right_w | {"h": right_h}, n)
 
-    for name in _CUTS:
+    for name in _SPECS:
         gradient = d_w[name]["kernel"]
         if gradient.addressable_shards[0].data.size * n > gradient.size:
             raise Wrong(f"It is right, but a device holds all of {name}'s gradient: keep it cut.")
@@ -193,7 +195,7 @@ def _check_block(answer: Answer, devices: Sequence[Device], heads: int, width: i
             "shard_map's specs, and write the all-reduces yourself."
         )
     all_reduces = report.bytes_sent / (2 * (n - 1) / n * h.nbytes)
-    if all_reduces > 4.5:  # with room to all-reduce the two scales' gradients
+    if all_reduces > 4.5:  # The extra half allows for the gradients of the two norms' scales.
         raise Wrong(
             f"It is right, but a device sends as much as {all_reduces:.1f} all-reduces of h, where "
             "4 will do. Is a matrix gathered, is there more than one f or g in a half, or is the "
@@ -201,8 +203,8 @@ def _check_block(answer: Answer, devices: Sequence[Device], heads: int, width: i
         )
 
 
-# A part of an error's message, and the likely cause.
-_ERRORS = {
+# Each key is a part of an error's message, and its value is the likely cause.
+_ADVICE_BY_ERROR = {
     "Custom VJP bwd rule": (
         "Is the check on? f and g need check_vma=False. (Their backward functions must also "
         "return a tuple.)"
@@ -214,7 +216,7 @@ _ERRORS = {
 
 
 def _mistaken_results(w: PyTree, h: np.ndarray, heads: int, n: int) -> dict[str, PyTree]:
-    """What the usual slips in attention compute, each as a block on one device."""
+    """The block's output under each common mistake in attention, computed on one device."""
     run, width = jax.jit(block, static_argnums=2), h.shape[1]
     thirds = w["qkv"]["kernel"].reshape(width, n, 3, heads // n, -1)
     resorted = w | {"qkv": {"kernel": thirds.swapaxes(2, 3).reshape(width, -1)}}
@@ -231,7 +233,7 @@ def _mistaken_results(w: PyTree, h: np.ndarray, heads: int, n: int) -> dict[str,
     return mistakes | {split: run(resorted, h, heads)}
 
 
-def _judge_gradients(got: PyTree, right: PyTree, n: int) -> None:
+def _check_gradients(got: PyTree, right: PyTree, n: int) -> None:
     """Follow the backward pass, and explain the first gradient that is wrong."""
     last = {
         "The gradient of down is n times too large, since psum backward is psum: use g.": n,
@@ -257,7 +259,7 @@ def _judge_gradients(got: PyTree, right: PyTree, n: int) -> None:
     for name, cause in causes.items():
         if agrees(got[name], right[name]):
             continue
-        if agrees(got[name], jax.tree.map(lambda x: n * x, right[name])):
+        if agrees(got[name], scaled(right[name], n)):
             cause = (
                 "it is n times too large, so its cotangent was all-reduced twice. Is there a psum "
                 "in place of g, a second f, or an f with the check on?"
@@ -265,10 +267,10 @@ def _judge_gradients(got: PyTree, right: PyTree, n: int) -> None:
         raise Wrong(f"The result is right, but the gradient of {name} is not: {cause}")
 
 
-def _require_copies(x: jax.Array, otherwise: str) -> None:
-    pieces = [np.asarray(shard.data) for shard in x.addressable_shards]
-    if x.is_fully_replicated and not all(agrees(piece, pieces[0]) for piece in pieces):
-        raise Wrong(otherwise)
+def _require_equal_replicas(x: jax.Array, message: str) -> None:
+    shards = [np.asarray(shard.data) for shard in x.addressable_shards]
+    if x.is_fully_replicated and not all(agrees(shard, shards[0]) for shard in shards):
+        raise Wrong(message)
 
 
 def _both_passes(layer: Answer) -> Answer:
@@ -279,7 +281,7 @@ def _both_passes(layer: Answer) -> Answer:
     return run
 
 
-def _split_passes(layer: Answer, devices: Sequence[Device], specs: tuple[P, ...]) -> Answer:
+def _tensor_parallel(layer: Answer, devices: Sequence[Device], specs: tuple[P, ...]) -> Answer:
     mesh = make_mesh(devices, tensor=len(devices))
     return jax.jit(
         jax.shard_map(

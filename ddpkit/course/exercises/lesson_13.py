@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ddpkit.costs.memory import compiled_memory
-from ddpkit.course.exercises.pipeline_problem import Problem
+from ddpkit.course.exercises.pipeline_problem import PipelineProblem
 from ddpkit.course.grading import Answer, Wrong, agrees
 from ddpkit.devices import find_devices
 from ddpkit.sharding import STAGE_AXIS
@@ -93,15 +93,17 @@ def exercise_5(answer: Answer) -> None:
 
 
 def exercise_6(answer: Answer) -> None:
-    def table(problem: Problem) -> Timetable:
+    def schedule(problem: PipelineProblem) -> Timetable:
         return timetable("1f1b", problem.stages, problem.count)
 
-    short, few = _problems()
-    memory = short.check(answer, table(short))
-    few.check(answer, table(few))
-    long = Problem(short.stages, short.layers, count=short.count + 20)
-    more = compiled_memory(long.program(answer, table(long)), long.params, long.batch).temporaries
-    growth = (more - memory) / (long.count - short.count) / short.h_bytes
+    many, few = _problems()
+    memory = many.check(answer, schedule(many))
+    few.check(answer, schedule(few))
+    long = PipelineProblem(many.stages, many.layers, count=many.count + 20)
+    more = compiled_memory(
+        long.program(answer, schedule(long)), long.params, long.batch
+    ).temporaries
+    growth = (more - memory) / (long.count - many.count) / many.h_bytes
     if growth > 0.5:
         raise Wrong(
             f"The gradient is right, but each further microbatch takes the memory of {growth:.1f} "
@@ -110,8 +112,9 @@ def exercise_6(answer: Answer) -> None:
         )
 
 
-def _problems() -> tuple[Problem, Problem]:
-    """One with more microbatches than stages, and one with fewer."""
-    most = len(find_devices())
-    stages = min(most, 3)
-    return Problem(min(most, 5), layers=1, count=7), Problem(stages, layers=3, count=stages - 1)
+def _problems() -> tuple[PipelineProblem, PipelineProblem]:
+    """A problem with more microbatches than stages, and a problem with fewer."""
+    world_size = len(find_devices())
+    stages = min(world_size, 3)
+    many = PipelineProblem(min(world_size, 5), layers=1, count=7)
+    return many, PipelineProblem(stages, layers=3, count=stages - 1)

@@ -5,7 +5,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from ddpkit.costs.messages import PERMUTE
-from ddpkit.course.exercises.mesh_problems import WIDTH, MeshProblem, Run
+from ddpkit.course.exercises.mesh_problem import WIDTH, MeshProblem, Run
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import make_mesh
@@ -14,22 +14,22 @@ from ddpkit.sharding import make_mesh
 def exercise_1(answer: Answer) -> None:
     """The groups of devices along one axis of a mesh."""
     for shape in [(2, 2, 2), (2, 3, 4)]:
-        places = list(np.ndindex(shape))
+        coordinates = list(np.ndindex(shape))
         for axis, size in enumerate(shape):
             got = np.asarray(answer(shape, axis))
-            if got.shape != (needed := (len(places) // size, size)):
+            if got.shape != (needed := (len(coordinates) // size, size)):
                 raise Wrong(f"groups({shape}, {axis}) has shape {got.shape}, not {needed}.")
-            if sorted(got.flat) != list(range(len(places))):
+            if sorted(got.flat) != list(range(len(coordinates))):
                 raise Wrong(f"In groups({shape}, {axis}), each device must appear exactly once.")
             for group in got.astype(int).tolist():
-                if len({places[i][:axis] + places[i][axis + 1 :] for i in group}) > 1:
+                if len({coordinates[i][:axis] + coordinates[i][axis + 1 :] for i in group}) > 1:
                     raise Wrong(
                         f"In a mesh of {shape}, {group} differ along another axis than {axis}."
                     )
 
 
 def exercise_2(answer: Answer) -> None:
-    """The least splitting that fits, with tensor parallelism inside a machine."""
+    """The least model parallelism that fits, with tensor parallelism inside a machine."""
     cases = {  # (devices, machine_size, heads, state_gb, memory_gb)
         (8, 8, 12, 2, 16): (8, 1, 1),
         (512, 8, 32, 133, 32): (64, 1, 8),
@@ -53,7 +53,7 @@ def exercise_2(answer: Answer) -> None:
 
 
 def exercise_3(answer: Answer) -> None:
-    """A norm that counts each number once, however its array is cut and copied."""
+    """A global norm that counts each number once, however its array is sharded or replicated."""
     mesh = make_mesh(find_devices(8), data=2, stage=2, tensor=2)
     specs = {
         "up": P("stage", None, "tensor"),
@@ -82,13 +82,13 @@ def exercise_3(answer: Answer) -> None:
 
 
 def exercise_4(answer: Answer) -> None:
-    """FSDP with tensor parallelism: a device borrows one layer at a time, along data alone."""
-    cuts = {"up": P(None, "data", "tensor"), "down": P(None, "tensor", "data")}
+    """FSDP with tensor parallelism: a device all-gathers one layer at a time, along data alone."""
+    sharded_specs = {"up": P(None, "data", "tensor"), "down": P(None, "tensor", "data")}
     for sizes, layers in [({"data": 2, "tensor": 4}, 3), ({"data": 3, "tensor": 2}, 24)]:
-        problem = MeshProblem(sizes, cuts, layers, rows=2 * sizes["data"])
+        problem = MeshProblem(sizes, sharded_specs, layers, rows=2 * sizes["data"])
         run = problem.run(answer)
-        run.judge_values()
-        _judge_tensor_traffic(run, passes=layers, rows=2)
+        run.check_values()
+        _check_tensor_traffic(run, passes=layers, rows=2)
 
     gathered = problem.matrix_bytes // sizes["tensor"]
     if run.temporaries > 0.8 * gathered:
@@ -100,8 +100,8 @@ def exercise_4(answer: Answer) -> None:
 
 
 def exercise_5(answer: Answer) -> None:
-    """Three axes, with the matrices cut along all of them."""
-    cuts = {
+    """Three axes, with the matrices sharded along all of them."""
+    sharded_specs = {
         "scale": P("stage"),
         "up": P("stage", "data", "tensor"),
         "down": P("stage", "tensor", "data"),
@@ -109,14 +109,16 @@ def exercise_5(answer: Answer) -> None:
     }
     for data, stages, microbatches in [(2, 2, 7), (1, 3, 2)]:
         sizes = {"data": data, "stage": stages, "tensor": 2}
-        problem = MeshProblem(sizes, cuts, layers=6, rows=2 * data * microbatches)
+        problem = MeshProblem(sizes, sharded_specs, layers=6, rows=2 * data * microbatches)
         run = problem.run(answer, microbatches)
-        run.judge_values()
+        run.check_values()
 
-        ticks = 2 * (microbatches + stages - 1)  # as many as a timetable of 1F1B has
-        _judge_tensor_traffic(run, passes=ticks * 6 // stages, rows=2)
+        ticks = 2 * (microbatches + stages - 1)  # The length of a 1F1B schedule.
+        _check_tensor_traffic(run, passes=ticks * 6 // stages, rows=2)
         between = run.along("stage")
-        if any(buffer.elements >= problem.matrix_part for op in between for buffer in op.buffers):
+        if any(
+            buffer.elements >= problem.matrix_shard_size for op in between for buffer in op.buffers
+        ):
             raise Wrong(
                 "The gradient is right, but whole matrices travel along stage. A stage keeps its "
                 "own layers, and passes activations on."
@@ -128,7 +130,7 @@ def exercise_5(answer: Answer) -> None:
             )
 
 
-def _judge_tensor_traffic(run: Run, passes: int, rows: int) -> None:
+def _check_tensor_traffic(run: Run, passes: int, rows: int) -> None:
     """Allow six all-reduces of activations in each pass through a layer, and the small arrays."""
     allowed = 2 * (6 * passes * rows * 4 * WIDTH + run.problem.small_bytes)
     if (sent := sum(op.bytes_sent for op in run.along("tensor"))) > allowed:

@@ -16,8 +16,8 @@ from ddpkit.strategies import parallelize
 def exercise_1(answer: Answer) -> None:
     devices, count = find_devices(), 1000
     strategy = parallelize(lambda w, batch: batch["x"] @ w, optax.adam(0.1), "ddp", devices)
-    whole = strategy.gather_state(strategy.place(np.zeros(count, np.float32)))
-    right = sum(x.nbytes for x in jax.tree.leaves(whole) if x.ndim)
+    gathered = strategy.gather_state(strategy.place(np.zeros(count, np.float32)))
+    right = sum(x.nbytes for x in jax.tree.leaves(gathered) if x.ndim)
     mistakes = {
         "That is the weights alone: Adam keeps two more numbers for each.": 4 * count,
         "That counts the gradient, which the next step computes afresh.": 16 * count,
@@ -48,7 +48,7 @@ def exercise_2(answer: Answer) -> None:
 
 def exercise_3(answer: Answer) -> None:
     """Shuffled epochs, as a function of the arguments alone."""
-    epochs = _epochs(answer, 6, 40, 1, range(20))  # their ends fall inside batches
+    epochs = _epochs(answer, 6, 40, 1, range(20))  # These epochs end in the middle of a batch.
     if not np.array_equal(_epochs(answer, 6, 40, 1, range(20)), epochs):
         raise Wrong("Asked again, a step gives other examples, so it cannot resume.")
     _check_shuffled(epochs)
@@ -98,19 +98,21 @@ def _check_shuffled(epochs: np.ndarray) -> None:
 
 
 def exercise_4(answer: Answer) -> None:
-    """A padded flat vector, cut for another number of devices."""
+    """Resharding a padded flat vector for another world size."""
     for size, old_n, new_n in [(24, 8, 3), (23, 4, 5), (50, 7, 3), (10, 3, 8)]:
         vector = np.arange(1, size + 1, dtype=np.float32)
         old, new = (np.pad(vector, (0, -size % n)).reshape(n, -1) for n in (old_n, new_n))
         for me in range(new_n):
-            opened: set[int] = set()
+            shards_read: set[int] = set()
 
-            def read(i: int, old: np.ndarray = old, opened: set[int] = opened) -> np.ndarray:
+            def read(
+                i: int, old: np.ndarray = old, shards_read: set[int] = shards_read
+            ) -> np.ndarray:
                 if not 0 <= i < len(old):
                     raise Wrong(
                         f"It reads piece {i} of {len(old)}: the new padding was never saved."
                     )
-                opened.add(int(i))
+                shards_read.add(int(i))
                 return old[i].copy()
 
             what = f"With {size} numbers, from {old_n} devices to {new_n}, the shard of device {me}"
@@ -121,10 +123,10 @@ def exercise_4(answer: Answer) -> None:
                     "old padding, and pad for the new number of devices."
                 )
             expect(np.asarray(got), new[me], what)
-            # A piece may be read for its padding, which is as good as fresh zeros.
+            # An answer may read an old shard only for its padding, which is as good as new zeros.
             first, last = me * new.shape[1], (me + 1) * new.shape[1] - 1
             needed = range(first // old.shape[1], last // old.shape[1] + 1)
-            if spare := opened - set(needed):
+            if unneeded := shards_read - set(needed):
                 raise Wrong(
-                    f"{what} is right, but it reads piece {min(spare)}, and needs none of it."
+                    f"{what} is right, but it reads piece {min(unneeded)}, and needs none of it."
                 )

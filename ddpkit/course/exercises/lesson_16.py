@@ -41,7 +41,7 @@ def exercise_2(answer: Answer) -> None:
 
 def exercise_3(answer: Answer) -> None:
     # A named vmap stands for the processes, so that three exist on any computer.
-    on_each = jax.jit(jax.vmap(answer, in_axes=(None, 0), axis_name="data"))
+    on_each_process = jax.jit(jax.vmap(answer, in_axes=(None, 0), axis_name="data"))
     steps = np.array([100, 200, 300, 400])
     for readable, right in (
         ("1111 1111 1111", 400),
@@ -55,5 +55,5 @@ def exercise_3(answer: Answer) -> None:
             "Each process chose its own newest, so they would resume from different steps.": own,
             "The oldest of their newest is one that another process cannot read.": oldest,
         }
-        got = np.asarray(on_each(steps, can_read))
+        got = np.asarray(on_each_process(steps, can_read))
         expect(got, np.full(3, right), "The processes' choice", mistakes=mistakes)

@@ -55,24 +55,29 @@ def exercise_3(answer: Answer) -> None:
         return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
     frozen = {"tokens": normal(32, 8), "positions": normal(8)}
-    free = {"blocks": {"up": normal(8, 4)}, "final_norm": normal(4)}
+    trainable = {"blocks": {"up": normal(8, 4)}, "final_norm": normal(4)}
     batch, adamw = {"x": normal(16, 32)}, optax.adamw(0.1, weight_decay=0.5)
     strategy = parallelize(loss_fn, answer(adamw), "zero3", devices=find_devices()[:2])
-    state, _ = strategy.step(strategy.place(frozen | free), strategy.place_batch(batch))
-    whole = strategy.gather_state(state)
+    state, _ = strategy.step(strategy.place(frozen | trainable), strategy.place_batch(batch))
+    gathered = strategy.gather_state(state)
     for name, start in frozen.items():
-        if not np.array_equal(whole.params[name], start):
+        if not np.array_equal(gathered.params[name], start):
             raise Wrong(f'"{name}" has changed: does its gradient or weight decay still reach it?')
-    if any(x.shape in ((32, 8), (8,)) for x in jax.tree.leaves(whole.opt_state)):
+    if any(x.shape in ((32, 8), (8,)) for x in jax.tree.leaves(gathered.opt_state)):
         raise Wrong("The tables stay put, but the optimizer still keeps state for them.")
 
     @jax.jit
-    def plain_step(free: PyTree) -> PyTree:
-        gradient = jax.grad(lambda free: loss_fn(frozen | free, batch).mean())(free)
-        return optax.apply_updates(free, adamw.update(gradient, adamw.init(free), free)[0])
+    def plain_step(trainable: PyTree) -> PyTree:
+        gradient = jax.grad(lambda trainable: loss_fn(frozen | trainable, batch).mean())(trainable)
+        return optax.apply_updates(
+            trainable, adamw.update(gradient, adamw.init(trainable), trainable)[0]
+        )
 
-    got, mistakes = {name: whole.params[name] for name in free}, {"Nothing trains at all.": free}
-    expect(got, plain_step(free), "After one step, a parameter", mistakes=mistakes)
+    got, mistakes = (
+        {name: gathered.params[name] for name in trainable},
+        {"Nothing trains at all.": trainable},
+    )
+    expect(got, plain_step(trainable), "After one step, a parameter", mistakes=mistakes)
 
 
 def exercise_4(answer: Answer) -> None:

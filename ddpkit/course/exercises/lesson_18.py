@@ -52,9 +52,9 @@ def exercise_2(answer: Answer) -> None:
     within = {"The variance leaves out the gap between the means.": (m * var_a + n * var_b) / count}
     expect(variance, right_variance, "The variance", mistakes=within)
 
-    whole = summary(np.concatenate(shards))
-    expect(tuple(functools.reduce(answer, parts)), whole, "Merging four shards in a row")
-    expect(tuple(answer(answer(*parts[2:]), answer(*parts[:2]))), whole, "Merging in a tree")
+    overall = summary(np.concatenate(shards))
+    expect(tuple(functools.reduce(answer, parts)), overall, "Merging four shards in a row")
+    expect(tuple(answer(answer(*parts[2:]), answer(*parts[:2]))), overall, "Merging in a tree")
 
 
 def exercise_3(answer: Answer) -> None:

@@ -12,17 +12,18 @@ from jax.sharding import PartitionSpec as P
 from ddpkit.costs.memory import compiled_memory
 from ddpkit.costs.messages import PERMUTE, Loop, Traffic
 from ddpkit.costs.traffic import traffic
+from ddpkit.course.exercises.common import require_tuple
 from ddpkit.course.grading import Answer, Wrong, agrees, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import CONTEXT_AXIS, make_mesh
 
-TOKENS, FEATURES = 120, 12  # of a shard, so that a tile is as large as ten shards
+TOKENS, FEATURES = 120, 12  # A shard's shape. A tile of scores is as large as ten shards.
 SHARD_BYTES = 4 * TOKENS * FEATURES
 NAMES = ("out", "d_q", "d_k", "d_v")
 
 
 def exercise_1(answer: Answer) -> None:
-    """Merging two finished results."""
+    """Merging the attention outputs over two sets of keys, by their log-sum-exps."""
     rng = np.random.default_rng(0)
     scores, values = rng.standard_normal((5, 7)), rng.standard_normal((7, 3))
 
@@ -45,8 +46,7 @@ def exercise_1(answer: Answer) -> None:
         a, b, want = (attended(table, keys) for keys in (slice(3), slice(3, 7), slice(7)))
         with np.errstate(all="ignore"):
             got = answer(*(np.float32(x) for x in (*a, *b)))
-        if not (isinstance(got, tuple | list) and len(got) == 2):
-            raise Wrong("Return two things: out, and log_total.")
+        require_tuple(got, 2, "Return two things: out, and log_total.")
         averaged = "The two results were averaged. Each counts by its share of the total weight."
         larger = "That is the larger log_total. The totals add up, so take the log of their sum."
         try:
@@ -57,7 +57,7 @@ def exercise_1(answer: Answer) -> None:
 
 
 def exercise_2(answer: Answer) -> None:
-    """The busy share of a ring, for any layout."""
+    """The utilisation of causal ring attention, for any layout of the tokens."""
 
     def work(layout: np.ndarray, itself: bool) -> np.ndarray:
         n, owner = len(layout), np.argsort(layout.ravel()) // layout.shape[1]
@@ -91,8 +91,8 @@ def exercise_3(answer: Answer) -> None:
         text = np.random.default_rng(0).permutation(2 * n * size).astype(np.int32) + 1
         chunks = np.stack([np.arange(n), 2 * n - 1 - np.arange(n)], axis=1)
         inputs, want = (x.reshape(2 * n, size)[chunks] for x in (text, np.append(text[1:], -1)))
-        cut: Any = {"in_specs": P(CONTEXT_AXIS), "out_specs": P(CONTEXT_AXIS)}
-        program = jax.jit(jax.shard_map(answer, mesh=_mesh(n), check_vma=False, **cut))
+        specs: Any = {"in_specs": P(CONTEXT_AXIS), "out_specs": P(CONTEXT_AXIS)}
+        program = jax.jit(jax.shard_map(answer, mesh=_mesh(n), check_vma=False, **specs))
         got = np.asarray(program(inputs.ravel()))
         if got.shape != text.shape:
             raise Wrong(f"Return a target for each of the device's {2 * size} tokens, and no more.")
@@ -142,7 +142,7 @@ def exercise_4(answer: Answer) -> None:
 
 
 def _mesh(n: int) -> Mesh:
-    """Simulated even beside GPUs, whose workspaces would swamp the memory of so small a problem."""
+    """A mesh of simulated devices, because a GPU's workspace would dwarf this problem."""
     find_devices(8)
     return make_mesh(jax.devices("cpu")[:n], context=n)
 
@@ -157,7 +157,7 @@ def _one_device(q: Array, k: Array, v: Array, d_out: Array, visible: Array) -> t
 
 
 def _check_ring(answer: Answer, mesh: Mesh) -> tuple[int, Traffic]:
-    """Judge all but the memory, and return a device's temporaries and the traffic."""
+    """Check everything but the memory, and return a device's temporaries and the traffic."""
     n, length = mesh.size, mesh.size * TOKENS
     arrays = np.random.default_rng(0).standard_normal((4, length, FEATURES), np.float32)
     program = jax.jit(lambda *arguments: answer(*arguments, mesh))
@@ -167,8 +167,7 @@ def _check_ring(answer: Answer, mesh: Mesh) -> tuple[int, Traffic]:
 
     def run(documents: np.ndarray) -> Any:
         result = program(*placed(documents))
-        if not (isinstance(result, tuple | list) and len(result) == 4):
-            raise Wrong("Return four things: out, d_q, d_k and d_v.")
+        require_tuple(result, 4, "Return four things: out, d_q, d_k and d_v.")
         return jax.device_get(result)
 
     causal, single = np.tri(length, dtype=bool), np.zeros(length, np.int32)
@@ -193,7 +192,7 @@ def _check_ring(answer: Answer, mesh: Mesh) -> tuple[int, Traffic]:
             "Subtract the largest score so far before `exp`, and start that far below any score."
         )
     sent = traffic(program, *placed(packed))
-    _check_messages(sent, n)
+    _check_traffic(sent, n)
     return compiled_memory(program, *placed(packed)).temporaries, sent
 
 
@@ -251,9 +250,9 @@ def _check_values(got: Any, arrays: np.ndarray, causal: np.ndarray, n: int) -> N
         )
 
 
-def _check_messages(sent: Traffic, n: int) -> None:
+def _check_traffic(sent: Traffic, n: int) -> None:
     for op in sent.ops:
-        if op.bytes < SHARD_BYTES:  # positions and documents may be shared in any way
+        if op.bytes < SHARD_BYTES:  # Positions and document ids may use any collective.
             continue
         if op.kind != PERMUTE:
             raise Wrong(

@@ -15,20 +15,21 @@ from ddpkit.checks.equality import check
 from ddpkit.costs.memory import held_bytes, total_bytes
 from ddpkit.costs.messages import Traffic
 from ddpkit.costs.traffic import traffic
+from ddpkit.course.exercises.common import require_tuple, scaled
 from ddpkit.course.grading import Answer, Wrong, agrees, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import DATA_AXIS, PyTree, make_mesh, named_leaves
 from ddpkit.strategies import Technique, parallelize
 from ddpkit.strategies.ddp import data_parallel
 
-DATA, EXPERT = 2, 3  # the mesh
-WINDOWS, TOKENS, WIDTH, HIDDEN = 7, 29, 10, 64  # the windows are one device's
+DATA, EXPERT = 2, 3  # The sizes of the mesh's axes.
+SEQUENCES, TOKENS, WIDTH, HIDDEN = 7, 29, 10, 64  # SEQUENCES is the per-device batch size.
 EXPERTS, K, CAPACITY = 12, 3, 5
 ALPHA = 0.1
 
 
 def exercise_1(answer: Answer) -> None:
-    """A bias that chooses, and does not weigh."""
+    """A routing bias that affects the choice of experts, but not their gates."""
     rng = np.random.default_rng(0)
     probs, bias = rng.dirichlet(np.ones(7), 11).astype(np.float32), rng.normal(0, 0.2, 7)
     result = answer(jnp.asarray(probs), jnp.asarray(bias, np.float32), 3)
@@ -49,10 +50,10 @@ def exercise_1(answer: Answer) -> None:
 
 
 def exercise_2(answer: Answer) -> None:
-    """The balance loss of the whole batch, in shares."""
+    """Each device's contribution to the load-balancing loss of the global batch."""
     n, experts, rng = 3, 7, np.random.default_rng(0)
-    tastes = rng.uniform(0.2, 3, (n, experts))  # each device's text favours other experts
-    probs = np.stack([rng.dirichlet(taste, 50) for taste in tastes]).astype(np.float32)
+    preferences = rng.uniform(0.2, 3, (n, experts))  # Each device favours different experts.
+    probs = np.stack([rng.dirichlet(row, 50) for row in preferences]).astype(np.float32)
     chosen = np.argsort(-probs)[..., :4].astype(np.int32)
 
     def on_device(probs: Array, chosen: Array) -> Any:
@@ -64,18 +65,18 @@ def exercise_2(answer: Answer) -> None:
         jax.shard_map(on_device, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
     )
     shares, gradient = jax.device_get(mapped(probs, chosen))
-    own = np.stack([np.bincount(c.ravel(), minlength=experts) / c.size for c in chosen])
-    want = experts * own.mean(0) @ probs.mean((0, 1))
-    alone = experts * (own * probs.mean(1)).sum(1)
+    local_load = np.stack([np.bincount(c.ravel(), minlength=experts) / c.size for c in chosen])
+    want = experts * local_load.mean(0) @ probs.mean((0, 1))
+    local_losses = experts * (local_load * probs.mean(1)).sum(1)
     local = "Each device used the load of its own tokens: average the load over the devices."
     mistakes = {
-        local: alone.mean(),
-        f"{local} Then divide the loss into shares.": alone.sum(),
+        local: local_losses.mean(),
+        f"{local} Then divide the loss into shares.": local_losses.sum(),
         "Each device returned a whole loss, and not a share: divide by their number.": n * want,
         "The loads add up to k. They should be fractions of all T × k choices.": 4 * want,
     }
     expect(shares.sum(), want, "The sum of the shares", mistakes=mistakes)
-    slope = np.broadcast_to(experts * own.mean(0) / (n * 50), probs.shape)
+    slope = np.broadcast_to(experts * local_load.mean(0) / (n * 50), probs.shape)
     expect(gradient, slope, "The value is right, but the gradient for probs")
     if (sent := traffic(mapped, probs, chosen).bytes_sent) > 40 * experts:
         raise Wrong(
@@ -92,19 +93,18 @@ def exercise_3(answer: Answer) -> None:
     if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
         raise Wrong("Return two things: the placed weights, and the function step.")
     weights, step = result[0], jax.jit(result[1])
-    _check_held(weights, mesh, "weights")
+    _check_sharding(weights, mesh, "weights")
     expect(weights, params, "The tree of weights")
 
     batch = jax.device_put((h, targets), NamedSharding(mesh, P(mesh.axis_names)))
     result = step(weights, *batch)
-    if not (isinstance(result, tuple | list) and len(result) == 3):
-        raise Wrong("step must return three things: y, the loss and the gradient.")
+    require_tuple(result, 3, "step must return three things: y, the loss and the gradient.")
     y, loss, gradient = jax.device_get(result)
     _check_output(y)
     _check_loss(loss)
     _check_gradient(gradient)
-    _check_held(result[2], mesh, "gradient")
-    _check_sent(traffic(step, weights, *batch))
+    _check_sharding(result[2], mesh, "gradient")
+    _check_traffic(traffic(step, weights, *batch))
 
 
 def exercise_4(answer: Answer) -> None:
@@ -115,13 +115,13 @@ def exercise_4(answer: Answer) -> None:
     if technique.batch_axis != 0:
         raise Wrong("The devices along this axis have examples of their own: set batch_axis=0.")
 
-    run_here = jax.vmap(_expert)
+    run_locally = jax.vmap(_expert)
 
-    def loss_fn(params: PyTree, buffers: Array, run_experts: Any = run_here) -> Array:
-        def one_window(x: Array) -> Array:
+    def loss_fn(params: PyTree, buffers: Array, run_experts: Any = run_locally) -> Array:
+        def one_sequence(x: Array) -> Array:
             return (run_experts(params["experts"], x * params["scale"]) ** 2).mean()
 
-        return jax.vmap(one_window)(buffers)
+        return jax.vmap(one_sequence)(buffers)
 
     params = {name: _problem()[0][name] for name in ("scale", "experts")}
     batch = np.random.default_rng(0).standard_normal((7, EXPERTS, CAPACITY, WIDTH), np.float32)
@@ -152,7 +152,7 @@ def exercise_4(answer: Answer) -> None:
 
 
 def _expert(w: PyTree, x: Array) -> Array:
-    """With biases, so that an empty slot's result is not zero."""
+    """An expert MLP. It has biases, so that the result for an empty slot is not zero."""
     return (jnp.tanh(x @ w["in"]["kernel"] + w["in"]["bias"]) * w["gain"]) @ w["out"]
 
 
@@ -169,8 +169,8 @@ def _problem() -> tuple[PyTree, np.ndarray, np.ndarray]:
         "out": normal(0.2, EXPERTS, HIDDEN, WIDTH),
     }
     params = {"scale": 1 + normal(0.2, WIDTH), "router": normal(0.4, WIDTH, EXPERTS)}
-    shape = DATA * EXPERT * WINDOWS, TOKENS, WIDTH
-    # Each window has a subject, so that some of its buffers overflow and some have room.
+    shape = DATA * EXPERT * SEQUENCES, TOKENS, WIDTH
+    # Each sequence has its own offset, so that some of its buffers overflow and some have room.
     h = normal(1, *shape) + normal(0.6, shape[0], 1, WIDTH)
     return {**params, "experts": experts}, h, normal(1, *shape)
 
@@ -181,36 +181,37 @@ def _scores(params: PyTree, h: Any) -> Any:
 
 @functools.cache
 def _choices(rule: str = "by token") -> tuple[np.ndarray, np.ndarray]:
-    """Two masks `(windows, T, E)`: the experts that a token asks for, and those that take it."""
+    """Two masks `(sequences, T, E)`: where each token is routed, and where it is not dropped."""
     params, h, _ = _problem()
     best = np.argsort(-_scores(params, h))[..., :K]
-    asked, taken = np.zeros((2, *h.shape[:2], EXPERTS), np.float32)
+    routed, accepted = np.zeros((2, *h.shape[:2], EXPERTS), np.float32)
     order = list(np.ndindex(TOKENS, K))
     if rule == "by choice":
         order.sort(key=lambda pair: pair[1])
-    together = WINDOWS if rule == "by device" else 1
-    for window in range(len(h)):
-        if window % together == 0:
-            room = [together * CAPACITY] * EXPERTS
+    sequences_per_queue = SEQUENCES if rule == "by device" else 1
+    for sequence in range(len(h)):
+        if sequence % sequences_per_queue == 0:
+            free_slots = [sequences_per_queue * CAPACITY] * EXPERTS
         for token, choice in order:
-            expert = best[window, token, choice]
-            asked[window, token, expert], taken[window, token, expert] = 1, room[expert] > 0
-            room[expert] -= 1
-    return asked, taken
+            expert = best[sequence, token, choice]
+            routed[sequence, token, expert] = 1
+            accepted[sequence, token, expert] = free_slots[expert] > 0
+            free_slots[expert] -= 1
+    return routed, accepted
 
 
 @functools.cache
 def _one_device() -> dict[str, Any]:
-    """Every expert runs on every token, and masks do the rest."""
-    (params, h, targets), (asked, taken) = _problem(), _choices()
+    """The dense reference: every expert runs on every token, and masks select the results."""
+    (params, h, targets), (routed, accepted) = _problem(), _choices()
 
     def loss(params: PyTree) -> tuple[Array, dict[str, Array]]:
         probs = jax.nn.softmax(_scores(params, h))
         every = jax.vmap(_expert, (0, None), 2)(params["experts"], h * params["scale"])
-        gates = probs / (probs * asked).sum(-1, keepdims=True)
-        y = ((gates * taken)[..., None] * every).sum(2)
+        gates = probs / (probs * routed).sum(-1, keepdims=True)
+        y = ((gates * accepted)[..., None] * every).sum(2)
         error = ((y - targets) ** 2).mean()
-        total = error + ALPHA * EXPERTS * (asked.mean(1) / K * probs.mean(1)).sum(1).mean()
+        total = error + ALPHA * EXPERTS * (routed.mean(1) / K * probs.mean(1)).sum(1).mean()
         return total, {"loss": total, "error": error, "y": y, "every": every, "probs": probs}
 
     gradient, found = jax.jit(jax.grad(loss, has_aux=True))(params)
@@ -218,47 +219,44 @@ def _one_device() -> dict[str, Any]:
 
 
 def _check_output(y: Any) -> None:
-    right, (asked, taken) = _one_device(), _choices()
+    right, (routed, accepted) = _one_device(), _choices()
     probs, every = right["probs"], right["every"]
-    gates = probs / (probs * asked).sum(-1, keepdims=True)
+    gates = probs / (probs * routed).sum(-1, keepdims=True)
 
     def mixed(weights: np.ndarray, results: np.ndarray = every) -> np.ndarray:
         return (weights[..., None] * results).sum(2)
 
-    last = (taken * np.arange(TOKENS)[:, None]).argmax(1)  # the token in each buffer's last slot
+    last = (accepted * np.arange(TOKENS)[:, None]).argmax(1)  # the token in each buffer's last slot
     neighbours = np.take_along_axis(every, last[:, None, :, None], 1)
-    survivors = probs * taken / np.maximum((probs * taken).sum(-1, keepdims=True), 1e-30)
+    survivors = probs * accepted / np.maximum((probs * accepted).sum(-1, keepdims=True), 1e-30)
     mistakes = {
         "The gates are the bare probabilities. Here a token's k gates add up to 1.": (
-            mixed(probs * taken)
+            mixed(probs * accepted)
         ),
         "The gates were divided by their sum after dropping: do it before.": mixed(survivors),
         "No token was dropped: an expert takes only `capacity` from a window.": (
-            mixed(gates * asked)
+            mixed(gates * routed)
         ),
         "A dropped token got the last slot's result, since JAX clamps an index that is out of "
         'range. Read with mode="fill", or set its gate to 0.': (
-            right["y"] + mixed(gates * (asked - taken), neighbours)
+            right["y"] + mixed(gates * (routed - accepted), neighbours)
         ),
         "First choices went ahead of second ones, so a token can lose its slot to a later token. "
         "Queue token by token.": mixed(gates * _choices("by choice")[1]),
         "A device's windows share one queue, so the result depends on how the batch is split. "
         "Give each window its own buffers.": mixed(gates * _choices("by device")[1]),
     }
-    try:
-        expect(y, right["y"], "y", mistakes=mistakes)
-    except Wrong as wrong:
-        if str(wrong) in mistakes or np.shape(y) != right["y"].shape:
-            raise
-        raise Wrong(
-            f"{wrong} Does each buffer reach its own expert, and come back to the place that it "
-            "left? Try your two all-to-alls on numbered buffers, with no expert in between. If "
-            f"they are right, look at the queue: there are {EXPERTS} experts in all."
-        ) from None
+    hint = (
+        "Does each buffer reach its own expert, and come back to the place that it "
+        "left? Try your two all-to-alls on numbered buffers, with no expert in between. If "
+        f"they are right, look at the queue: there are {EXPERTS} experts in all."
+    )
+    has_right_shape = np.shape(y) == right["y"].shape
+    expect(y, right["y"], "y", mistakes=mistakes, hint=hint if has_right_shape else "")
 
 
 def _check_loss(loss: Any) -> None:
-    right, (asked, taken) = _one_device(), _choices()
+    right, (routed, accepted) = _one_device(), _choices()
 
     def with_balance(counted: np.ndarray, groups: int) -> float:
         load, mean = (x.reshape(groups, -1, EXPERTS).mean(1) for x in (counted, right["probs"]))
@@ -267,22 +265,18 @@ def _check_loss(loss: Any) -> None:
     each, n = "take it for each window, and then the mean.", DATA * EXPERT
     mistakes = {
         "The loss lacks the balance loss.": right["error"],
-        f"The balance loss is over a device's tokens: {each}": with_balance(asked, n),
-        f"The balance loss is over the whole batch: {each}": with_balance(asked, 1),
-        "The load leaves out the dropped choices: count all.": with_balance(taken, len(asked)),
+        f"The balance loss is over a device's tokens: {each}": with_balance(routed, n),
+        f"The balance loss is over the whole batch: {each}": with_balance(routed, 1),
+        "The load leaves out the dropped choices: count all.": with_balance(accepted, len(routed)),
         "The loads add up to k. They should be fractions of all T × k choices.": (
-            with_balance(K * asked, len(asked))
+            with_balance(K * routed, len(routed))
         ),
     }
-    try:
-        expect(loss, right["loss"], "y is right, but the loss", mistakes=mistakes)
-    except Wrong as wrong:
-        if str(wrong) in mistakes:
-            raise
-        raise Wrong(
-            f"{wrong} All {n} devices have windows of their own: divide each one's mean by "
-            "mesh.size, and add up these shares along both axes."
-        ) from None
+    hint = (
+        f"All {n} devices have windows of their own: divide each one's mean by "
+        "mesh.size, and add up these shares along both axes."
+    )
+    expect(loss, right["loss"], "y is right, but the loss", mistakes=mistakes, hint=hint)
 
 
 def _check_gradient(gradient: PyTree) -> None:
@@ -294,7 +288,7 @@ def _check_gradient(gradient: PyTree) -> None:
         f"The gradient is {n} times too large. Differentiate this device's share of the loss, "
         "with no psum in it, and add up the shares afterwards."
     )
-    if agrees(gradient, jax.tree.map(lambda g: n * g, want)):
+    if agrees(gradient, scaled(want, n)):
         raise Wrong(too_large)
     causes = {
         "experts": 'Sum the experts\' gradients along "data", which copies them, and not along '
@@ -312,7 +306,7 @@ def _check_gradient(gradient: PyTree) -> None:
             )
 
 
-def _check_held(tree: PyTree, mesh: Mesh, what: str) -> None:
+def _check_sharding(tree: PyTree, mesh: Mesh, what: str) -> None:
     for name, x in named_leaves(tree).items():
         if not isinstance(x, Array) or x.devices() != set(mesh.devices.flat):
             raise Wrong(f"In the {what}, {name} is not on the mesh that you were given: place it.")
@@ -325,25 +319,26 @@ def _check_held(tree: PyTree, mesh: Mesh, what: str) -> None:
         )
 
 
-def _check_sent(sent: Traffic) -> None:
+def _check_traffic(sent: Traffic) -> None:
     """Devices are numbered row by row, so those along "data" are equal modulo `EXPERT`."""
     params = _problem()[0]
-    buffers = 4 * WINDOWS * EXPERTS * CAPACITY * WIDTH
-    trips = 4 * buffers * (EXPERT - 1) / EXPERT
-    down = sum(
+    buffers = 4 * SEQUENCES * EXPERTS * CAPACITY * WIDTH
+    all_to_all_bytes = 4 * buffers * (EXPERT - 1) / EXPERT
+    along_data = sum(
         op.bytes_sent
         for op in sent.ops
         if all(len({device % EXPERT for device in group}) == 1 for group in op.groups)
     )
-    across = sum(op.bytes_sent for op in sent.ops) - down
-    if across > 1.2 * trips:
+    along_expert = sum(op.bytes_sent for op in sent.ops) - along_data
+    if along_expert > 1.2 * all_to_all_bytes:
         raise Wrong(
-            f'The values are right, but a device sends {across:,} bytes along "expert", where four '
-            f"all-to-alls of its buffers send {trips:,.0f}. Leave the experts where they are, and "
-            "send each only its own buffers: no all-gather of weights or tokens."
+            f'The values are right, but a device sends {along_expert:,} bytes along "expert", '
+            f"where four all-to-alls of its buffers send {all_to_all_bytes:,.0f}. Leave the "
+            "experts where they are, and send each only its own buffers: no all-gather of weights "
+            "or tokens."
         )
-    if down > 1.2 * (own := total_bytes(params["experts"]) // EXPERT):
+    if along_data > 1.2 * (shard_bytes := total_bytes(params["experts"]) // EXPERT):
         raise Wrong(
-            f'The values are right, but a device sends {down:,} bytes along "data", where an '
-            f"all-reduce of its own experts' gradients sends {own:,}."
+            f'The values are right, but a device sends {along_data:,} bytes along "data", where an '
+            f"all-reduce of its own experts' gradients sends {shard_bytes:,}."
         )

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from ddpkit.costs.messages import PERMUTE, Traffic
-from ddpkit.course.exercises.operations import operations
-from ddpkit.course.exercises.pipeline_problem import Problem
+from ddpkit.course.exercises.jaxprs import all_equations
+from ddpkit.course.exercises.pipeline_problem import PipelineProblem
 from ddpkit.course.grading import Answer, Wrong, agrees
 from ddpkit.devices import find_devices
 from ddpkit.plots.timetable import WEIGHT
@@ -71,12 +71,12 @@ def exercise_3(answer: Answer) -> None:
     for length, slices, stages in [(9, 3, 5), (11, 4, 3), (10, 5, 6), (6, 1, 2), (5, 5, 3)] * 3:
         start, end = np.ogrid[: length + 1, : length + 1]
         costs = (end - start) * (3 + end) + rng.integers(1, 40, (length + 1, length + 1))
-        cuts = [
-            [int(costs[piece]) for piece in itertools.pairwise([0, *inner, length])]
+        slicings = [
+            [int(costs[span]) for span in itertools.pairwise([0, *inner, length])]
             for count in range(length)
             for inner in itertools.combinations(range(1, length), count)
         ]
-        allowed = [times for times in cuts if len(times) == slices]
+        allowed = [times for times in slicings if len(times) == slices]
 
         def time(times: list[int], stages: int = stages) -> int:
             return sum(times) + (stages - 1) * max(times)
@@ -89,7 +89,7 @@ def exercise_3(answer: Answer) -> None:
             time(min(allowed, key=sum)): "The least sum may have a slow slice: try every limit.",
             min(sum(t) + stages * max(t) for t in allowed): "The slowest counts stages - 1 more.",
             min(map(sum, allowed)): "That is the sum alone: add the wait for the slowest slice.",
-            min(map(time, cuts)): f"That takes a cut which does not have {slices} slices.",
+            min(map(time, slicings)): f"That takes a cut which does not have {slices} slices.",
         }
         why = reasons.get(got, "No such cut is that quick." if got < want else "A cut is quicker.")
         raise Wrong(
@@ -99,13 +99,13 @@ def exercise_3(answer: Answer) -> None:
 
 
 def exercise_4(answer: Answer) -> None:
-    most = len(find_devices())
-    _Split(min(most, 3), layers=2, count=7, depth=2, struck=False).judge(answer)
-    _Split(min(most, 5), layers=1, count=3, depth=1, struck=True).judge(answer)
+    n = len(find_devices())
+    _ZeroBubble(min(n, 3), layers=2, count=7, depth=2, omit_ws=False).check_all(answer)
+    _ZeroBubble(min(n, 5), layers=1, count=3, depth=1, omit_ws=True).check_all(answer)
 
 
 def _zero_bubble(stages: int, count: int, depth: int) -> Timetable:
-    """The timetable of ZB-H1 or ZB-H2, for a `depth` of 1 or 2."""
+    """The schedule of ZB-H1 or ZB-H2, for a `depth` of 1 or 2."""
     queues = []
     for stage in range(stages):
         offsets = {BACKWARD: 0, WEIGHT: -depth * stage, FORWARD: depth * (stages - 1 - stage) + 1}
@@ -124,21 +124,22 @@ def _zero_bubble(stages: int, count: int, depth: int) -> Timetable:
     return Timetable(*np.array(rows).transpose(2, 0, 1))
 
 
-class _Split(Problem):
-    """Lesson 13's problem, with a layer that hands out its products and counts its pullbacks.
+class _ZeroBubble(PipelineProblem):
+    """Lesson 13's problem, with a layer that exposes its matmuls and counts its backward passes.
 
-    If `struck`, the last stage's Ws are taken out of the table, which shows who follows it.
+    With `omit_ws`, the schedule lacks the last stage's weight-gradient (W) jobs. An answer
+    that follows the schedule then leaves that stage's matrices without a gradient.
     """
 
-    def __init__(self, stages: int, layers: int, count: int, depth: int, struck: bool) -> None:
+    def __init__(self, stages: int, layers: int, count: int, depth: int, omit_ws: bool) -> None:
         super().__init__(stages, layers, count)
-        self.table, self.struck = _zero_bubble(stages, count, depth), struck
+        self.table, self.omit_ws = _zero_bubble(stages, count, depth), omit_ws
         self.pullbacks: list[None] = []
-        if struck:
+        if omit_ws:
             last = self.table.action[:, -1]
             last[last == WEIGHT] = IDLE
 
-    def judge(self, answer: Answer) -> None:
+    def check_all(self, answer: Answer) -> None:
         self.check(answer, self.table)
         jax.effects_barrier()
         each = len(self.pullbacks) / (self.stages * self.layers * self.count)
@@ -169,25 +170,25 @@ class _Split(Problem):
         def block(w: PyTree, h: Array, product: Callable[[str, Array], Array]) -> Array:
             return counted(h + product("down", jnp.tanh(product("up", h) + w["bias"])))
 
-        def opened(model: Any, *rest: Any) -> Any:
+        def with_split_block(model: Any, *rest: Any) -> Any:
             parts = vars(model) | {"block": block, "matrices": _MATRICES}
             return answer(SimpleNamespace(**parts), *rest)
 
-        self.jitted = super().program(opened, setting)
+        self.jitted = super().program(with_split_block, setting)
         return self.jitted
 
     def _stores_matrices(self) -> bool:
         stacks = [self.weights["blocks"][name][: self.layers] for name in _MATRICES]
         return any(
             x.aval.shape[-2:] == stack.shape[-2:] and x.aval.size > stack.size
-            for equation in operations(self.jitted.trace(self.params, self.batch).jaxpr)
+            for equation in all_equations(self.jitted.trace(self.params, self.batch).jaxpr)
             if equation.primitive.name in ("scan", "while")
             for x in equation.outvars
             for stack in stacks
         )
 
-    def _layers_fault(self, got: PyTree, want: PyTree) -> str | None:
-        if self.struck:
+    def _diagnose_layer_gradients(self, got: PyTree, want: PyTree) -> str | None:
+        if self.omit_ws:
             if agrees(got, want):
                 return (
                     "the last stage's Ws were struck out of the table, yet its matrices have a "
@@ -203,7 +204,7 @@ class _Split(Problem):
         elif agrees(mine, right):
             why = "the layers' other weights are wrong. Their gradient is B's to find and add."
         elif not agrees(got["bias"], want["bias"]):
-            return super()._layers_fault(got, want)
+            return super()._diagnose_layer_gradients(got, want)
         elif not any(g.any() for g in mine):
             why = f"the matrices have no gradient. W's action is {WEIGHT}: does it add anything?"
         elif agrees(mine, [2 * g for g in right]):
@@ -216,7 +217,7 @@ class _Split(Problem):
             )
         return f"the loss is right, but {why}"
 
-    def _traffic_fault(self, traffic: Traffic) -> str | None:
+    def _diagnose_traffic(self, traffic: Traffic) -> str | None:
         if any(op.bytes >= self.weights["blocks"]["up"][0].nbytes for op in traffic.ops):
             return "the result is right, but whole layers travel. Each must stay on its stage."
         if self.stages > 1 and not any(op.kind == PERMUTE for op in traffic.ops):

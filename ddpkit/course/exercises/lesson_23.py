@@ -13,12 +13,13 @@ from jax.sharding import PartitionSpec as P
 
 from ddpkit.costs.traffic import traffic
 from ddpkit.course.exercises import reference_gpt
+from ddpkit.course.exercises.common import scaled
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import DATA_AXIS, PyTree, make_mesh
 
 SLOTS, VOCABULARY, END = 14, 9, 5
-ANSWERS, GROUPS, BETA = 24, 5, 0.3
+ROLLOUTS, GROUPS, BETA = 24, 5, 0.3
 
 
 def exercise_1(answer: Answer) -> None:
@@ -66,13 +67,13 @@ def exercise_2(answer: Answer) -> None:
 
 
 def exercise_3(answer: Answer) -> None:
-    """Generating with a cache, held against full forward passes over what it generated."""
+    """Generation with a KV cache, compared with a full forward pass over the generated tokens."""
     params, batch = reference_gpt.problem(
         layers=3, width=24, context=SLOTS, vocab_size=VOCABULARY, examples=10
     )
     given, lengths = np.array(batch["inputs"]), np.array([1, 2, 3, 4, 5] * 2, np.int32)
     noise = np.random.default_rng(0).gumbel(size=(*given.shape, VOCABULARY)).astype(np.float32)
-    # Some answers never end, some end early, and a prompt holds the end token.
+    # Some rollouts never end, some end early, and a prompt holds the end token.
     noise[:5, :, END], noise[5:, 8, END], given[4, 2] = -50, 50, END
 
     traced = jax.jit(lambda *arrays: answer(*arrays, END)).trace(params, given, lengths, noise)
@@ -80,7 +81,7 @@ def exercise_3(answer: Answer) -> None:
     result = jax.device_get(generate(params, given, lengths, noise))
     if not isinstance(result, tuple | list) or [np.shape(x) for x in result] != [given.shape] * 2:
         raise Wrong("Return two arrays of shape (B, T): the tokens and their log-probabilities.")
-    tokens, noted = result[0].astype(np.int32), result[1]
+    tokens, log_probs = result[0].astype(np.int32), result[1]
 
     in_prompt = np.arange(SLOTS) < lengths[:, None]
     ends = (tokens == END) & ~in_prompt
@@ -92,23 +93,26 @@ def exercise_3(answer: Answer) -> None:
         raise Wrong("An answer goes on after its end token: fill the rest of the row with `end`.")
     if ends[4].any() and not ends[:4].any():
         raise Wrong("An end token in a prompt ended the answer: only a drawn one does.")
-    if noted[~drawn].any():
+    if log_probs[~drawn].any():
         raise Wrong("The log-probabilities of the prompt and of the filling must be 0.")
 
-    every = np.roll(_log_softmax(params, tokens), 1, axis=1)  # position t - 1 predicts token t
+    # Position t - 1 predicts token t.
+    reference = np.roll(_log_softmax(params, tokens), 1, axis=1)
 
     def of_drawn(logits: np.ndarray) -> np.ndarray:
         normalised = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
         return np.take_along_axis(normalised, tokens[..., None], -1)[..., 0] * drawn
 
     mistakes = {
-        "The noise only picks the token: take the log_softmax without it.": of_drawn(every + noise),
+        "The noise only picks the token: take the log_softmax without it.": of_drawn(
+            reference + noise
+        ),
         "The end token was drawn like any other: its log-probability counts.": (
-            of_drawn(every) * ~ends
+            of_drawn(reference) * ~ends
         ),
     }
     try:
-        expect(noted, of_drawn(every), "The log-probability", mistakes=mistakes)
+        expect(log_probs, of_drawn(reference), "The log-probability", mistakes=mistakes)
     except Wrong as wrong:
         if str(wrong) in mistakes:
             raise
@@ -116,15 +120,15 @@ def exercise_3(answer: Answer) -> None:
         moved = params | {"positions": np.where(late, 0, params["positions"])}
         cause = (
             "The later rows of `positions` are never used: embed a token at its own position."
-            if np.array_equal(generate(moved, given, lengths, noise)[1], noted)
+            if np.array_equal(generate(moved, given, lengths, noise)[1], log_probs)
             else "Are the empty slots masked? Is the new key written before attention, and does "
             "each layer's new cache reach the next pass?"
         )
         raise Wrong(f"{wrong} {cause}") from None
-    if ((every + noise).argmax(axis=-1) != tokens)[drawn].any():
+    if ((reference + noise).argmax(axis=-1) != tokens)[drawn].any():
         raise Wrong("The token at position t must be the argmax of its logits plus noise[b, t].")
 
-    passes = _products(traced.jaxpr) / _products(jax.make_jaxpr(_log_softmax)(params, tokens))
+    passes = _multiplies(traced.jaxpr) / _multiplies(jax.make_jaxpr(_log_softmax)(params, tokens))
     if passes > 4:
         raise Wrong(
             f"The values are right, but they take the arithmetic of {passes:.0f} full forward "
@@ -140,7 +144,7 @@ def _log_softmax(params: PyTree, tokens: Array) -> Array:
     return jax.nn.log_softmax(reference_gpt.normalise(h, params["final_norm"]) @ params["tokens"].T)
 
 
-def _products(jaxpr: Any) -> int:
+def _multiplies(jaxpr: Any) -> int:
     """The multiplications in a program's matrix products. A `while` may run once for each slot."""
     total = 0
     for equation in jaxpr.eqns:
@@ -152,7 +156,7 @@ def _products(jaxpr: Any) -> int:
         times = settings["length"] if name == "scan" else SLOTS if name == "while" else 1
         for value in settings.values():
             inner = value if isinstance(value, tuple) else (value,)
-            total += times * max((_products(x) for x in inner if hasattr(x, "eqns")), default=0)
+            total += times * max((_multiplies(x) for x in inner if hasattr(x, "eqns")), default=0)
     return total
 
 
@@ -161,7 +165,7 @@ def exercise_4(answer: Answer) -> None:
     find_devices()
     devices = jax.devices("cpu")
     n = max(count for count in (1, 2, 3, 6) if count <= len(devices))
-    params, batch = _experience()
+    params, batch = _rollouts()
     specs = jax.tree.map(lambda x: P(*[None] * (x.ndim - 1), DATA_AXIS), params)
 
     def on_device(shards: PyTree, mine: PyTree) -> PyTree:
@@ -175,7 +179,7 @@ def exercise_4(answer: Answer) -> None:
         jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=specs, check_vma=False)
     )
     want = functools.partial(_gradient, params, batch)
-    own_device = batch["group"] + GROUPS * (np.arange(ANSWERS) // (ANSWERS // n))
+    own_device = batch["group"] + GROUPS * (np.arange(ROLLOUTS) // (ROLLOUTS // n))
     mistakes = {
         "Each device took baselines from its own answers: psum each group's sum and count.": want(
             group=own_device
@@ -190,7 +194,7 @@ def exercise_4(answer: Answer) -> None:
             clip="both ways"
         ),
         f"The gradient is {n} times too large, on {n} devices. Differentiate this device's share: "
-        "its mean over the number of devices, with no psum.": jax.tree.map(lambda x: n * x, want()),
+        "its mean over the number of devices, with no psum.": scaled(want(), n),
     }
     expect(mapped(params, batch), want(), "The gradient", mistakes=mistakes)
 
@@ -206,34 +210,39 @@ def exercise_4(answer: Answer) -> None:
 def _policy(params: PyTree, tokens: Array) -> Array:
     """Each token's log-probability, from the token before it."""
     h = jnp.tanh(params["table"][jnp.roll(tokens, 1, axis=1)])
-    every = jax.nn.log_softmax(h @ params["out"] + params["bias"])
-    return jnp.take_along_axis(every, tokens[..., None], axis=-1)[..., 0]
+    log_probs = jax.nn.log_softmax(h @ params["out"] + params["bias"])
+    return jnp.take_along_axis(log_probs, tokens[..., None], axis=-1)[..., 0]
 
 
 @jax.jit
-def _pulled_back(params: PyTree, tokens: Array, weights: Array) -> tuple[Array, PyTree]:
+def _policy_vjp(params: PyTree, tokens: Array, weights: Array) -> tuple[Array, PyTree]:
     """The log-probabilities, and the gradient of their weighted sum."""
     values, pullback = jax.vjp(lambda params: _policy(params, tokens), params)
     return values, pullback(weights)[0]
 
 
-def _experience() -> tuple[PyTree, PyTree]:
+def _rollouts() -> tuple[PyTree, PyTree]:
     rng = np.random.default_rng(0)
 
     def normal(scale: float, *shape: int) -> np.ndarray:
         return scale * rng.standard_normal(shape, np.float32)
 
     params = {"table": normal(1, 12, 150), "out": normal(0.1, 150, 12), "bias": normal(1, 12)}
-    tokens = rng.integers(12, size=(ANSWERS, 9), dtype=np.int32)
-    first, last = rng.integers([1, 4], [4, 9], (ANSWERS, 2)).T[..., None]
+    tokens = rng.integers(12, size=(ROLLOUTS, 9), dtype=np.int32)
+    first, last = rng.integers([1, 4], [4, 9], (ROLLOUTS, 2)).T[..., None]
     mask = ((first <= np.arange(9)) & (np.arange(9) <= last)).astype(np.float32)
-    now = np.asarray(_pulled_back(params, tokens, mask)[0])
-    # Ratios on both sides of both limits, and none so near that rounding could decide.
-    ratios = np.resize(np.array([0.5, 0.72, 0.85, 1.05, 1.15, 1.28, 1.8], np.float32), (ANSWERS, 1))
+    now = np.asarray(_policy_vjp(params, tokens, mask)[0])
+    # The ratios lie on both sides of both clip limits, too far away for rounding to matter.
+    ratios = np.resize(
+        np.array([0.5, 0.72, 0.85, 1.05, 1.15, 1.28, 1.8], np.float32), (ROLLOUTS, 1)
+    )
     old = now - np.log(ratios) / mask.sum(axis=1, keepdims=True) + (1 - mask) * normal(0.3, 9)
     group = rng.permutation(np.repeat(np.arange(GROUPS, dtype=np.int32), [2, 3, 5, 6, 8]))
     batch = {"tokens": tokens, "mask": mask, "old": old, "group": group}
-    return params, batch | {"reference": old + normal(0.5, ANSWERS, 9), "score": normal(1, ANSWERS)}
+    return params, batch | {
+        "reference": old + normal(0.5, ROLLOUTS, 9),
+        "score": normal(1, ROLLOUTS),
+    }
 
 
 def _gradient(
@@ -244,10 +253,10 @@ def _gradient(
     masked: bool = True,
     clip: str = "one way",
 ) -> PyTree:
-    """The one-device gradient, from each answer's weight worked out by hand. Or a mistaken one."""
+    """The one-device gradient, from explicit rollout weights. Other options model mistakes."""
     group = batch["group"] if group is None else group
     mask = batch["mask"] if masked else np.ones_like(batch["mask"])
-    now = np.asarray(_pulled_back(params, batch["tokens"], mask)[0])
+    now = np.asarray(_policy_vjp(params, batch["tokens"], mask)[0])
     reward = batch["score"] - beta * (mask * (batch["old"] - batch["reference"])).sum(axis=1)
     advantage = reward - np.array([reward[group == mine].mean() for mine in group])
     ratio = np.exp((mask * (now - batch["old"])).sum(axis=1))
@@ -257,5 +266,5 @@ def _gradient(
         "never": ratio,
         "fresh": 1,
     }[clip]
-    weights = -mask * (weight * advantage)[:, None] / ANSWERS
-    return jax.device_get(_pulled_back(params, batch["tokens"], weights.astype(np.float32))[1])
+    weights = -mask * (weight * advantage)[:, None] / ROLLOUTS
+    return jax.device_get(_policy_vjp(params, batch["tokens"], weights.astype(np.float32))[1])

@@ -11,6 +11,7 @@ import optax
 
 from ddpkit.checks.equality import compare
 from ddpkit.costs.plan import Plan, plan
+from ddpkit.course.exercises.common import require_tuple
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.layers.layered import LayeredModel, Split
@@ -18,12 +19,12 @@ from ddpkit.models.gpt import GPTConfig
 from ddpkit.sharding import Batch, PyTree
 from ddpkit.strategies import Strategy, parallelize
 
-_SGD = optax.sgd(1.0)  # so that a step's change is the gradient
+_SGD = optax.sgd(1.0)  # At a learning rate of 1, a step subtracts exactly the gradient.
 _TOLERANCE = 1e-3
 
 
 def exercise_1(answer: Answer) -> None:
-    """A test of whether an example's loss is its own affair."""
+    """A test of whether each example's loss is independent of the other examples."""
     x = np.random.default_rng(0).standard_normal((6, 5), np.float32)
 
     def plain(x: np.ndarray) -> np.ndarray:
@@ -36,7 +37,7 @@ def exercise_1(answer: Answer) -> None:
         raise Wrong("It rejects a loss that looks at each example alone.")
     if not answer(lambda x: plain(x) * (1 + 3e-7 * len(x)), x):
         raise Wrong("It rejects a loss that differs only by rounding: use `np.allclose`.")
-    leaks: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    coupled_losses: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "uses the batch's mean. Another order does not show that, but other company does": (
             lambda x: plain(x - x.mean(axis=0))
         ),
@@ -46,7 +47,7 @@ def exercise_1(answer: Answer) -> None:
         ),
         "mixes each example with its neighbour": lambda x: plain(x + np.roll(x, 1, axis=0)),
     }
-    for what, losses_of in leaks.items():
+    for what, losses_of in coupled_losses.items():
         if answer(losses_of, x):
             raise Wrong(f"It passes a loss that {what}.")
 
@@ -56,22 +57,23 @@ def exercise_2(answer: Answer) -> None:
     rng = np.random.default_rng(0)
     params = _normals(rng, w=(12, 4))
     images, labels = rng.standard_normal((10, 3, 4), np.float32), rng.integers(4, size=10)
-    share, class_weight = 0.7, np.array([0.5, 1, 2, 4], np.float32)
+    fraction, class_weight = 0.7, np.array([0.5, 1, 2, 4], np.float32)
 
     def scores(params: PyTree, images: Any) -> Any:
         return images.reshape(len(images), -1) @ params["w"]
 
-    # In NumPy, with the gradient of a softmax written out.
+    # The reference is in NumPy, with the gradient of the softmax written out.
     before = np.arange(10) - 1
-    x = (share * images + (1 - share) * images[before]).reshape(10, -1)
-    targets = share * np.eye(4)[labels] + (1 - share) * np.eye(4)[labels[before]]
-    chances = np.exp(x @ params["w"])
-    chances /= chances.sum(axis=1, keepdims=True)
-    losses, weight = -(targets * np.log(chances)).sum(axis=1), class_weight[labels]
+    x = (fraction * images + (1 - fraction) * images[before]).reshape(10, -1)
+    targets = fraction * np.eye(4)[labels] + (1 - fraction) * np.eye(4)[labels[before]]
+    probs = np.exp(x @ params["w"])
+    probs /= probs.sum(axis=1, keepdims=True)
+    losses, weight = -(targets * np.log(probs)).sum(axis=1), class_weight[labels]
     want = weight @ losses / weight.sum()
-    gradient = {"w": x.T @ ((chances - targets) * weight[:, None]) / weight.sum()}
+    gradient = {"w": x.T @ ((probs - targets) * weight[:, None]) / weight.sum()}
 
-    loss_fn, batch = _pair(answer(scores, images, labels, share, class_weight), "loss_fn, batch")
+    result = answer(scores, images, labels, fraction, class_weight)
+    loss_fn, batch = require_tuple(result, 2, "Return two things: `loss_fn, batch`.")
     mistakes = {
         'The classes count equally: put each example\'s weight in batch["weight"].': losses.mean(),
         "The weights are applied twice: the strategy applies them, so the loss must not.": (
@@ -81,8 +83,8 @@ def exercise_2(answer: Answer) -> None:
             (weight * losses).mean()
         ),
     }
-    _judge_on_one_device(loss_fn, params, batch, want, mistakes)
-    loss, grads = _step(
+    _check_on_one_device(loss_fn, params, batch, want, mistakes)
+    loss, grads = _sgd_step(
         parallelize(loss_fn, _SGD, "ddp", find_devices(3), probe=False), params, batch
     )
     expect(loss, want, "On three devices, the loss")
@@ -104,10 +106,10 @@ def exercise_3(answer: Answer) -> None:
         {"blocks/qkv": 2, "blocks/project": 1}
         | {"blocks/up": 2, "blocks/up_bias": 1, "blocks/down": 1},
     )
-    counter, layer = _Counter(), jax.tree.map(lambda stack: stack[0], blocks)
+    counter, layer = _CountingSplit(), jax.tree.map(lambda stack: stack[0], blocks)
     jax.eval_shape(lambda w, h: answer(w, h, batch, 0, counter), layer, params["h"])
 
-    loss, grads = _step(parallelize(model, _SGD, "tensor", find_devices(3)), params, batch)
+    loss, grads = _sgd_step(parallelize(model, _SGD, "tensor", find_devices(3)), params, batch)
     want, gradient = _parallel_reference(params, batch["y"])
     if not np.isclose(loss, want, rtol=_TOLERANCE):
         alone = jax.jit(lambda params: model(params, batch).mean())(params)
@@ -145,15 +147,15 @@ def exercise_4(answer: Answer) -> None:
         got = answer(*case)
         shape = layers, heads, width
         model, half = GPTConfig(1000, *shape, (side // patch) ** 2), memory_gb / 2
-        if got == (want := _fewest(model, half)):
+        if got == (want := _fewest_gpus(model, half)):
             continue
         mistakes = {
             "That leaves out most of the activations. Give the planner a GPT whose context is "
             "the number of patches, (side // patch) ** 2.": (
-                _fewest(GPTConfig(1000, *shape, side // patch), half)
+                _fewest_gpus(GPTConfig(1000, *shape, side // patch), half)
             ),
-            "That fills the whole card: plan for half of it.": _fewest(model, memory_gb),
-            'That is for float32: pass precision="mixed".': _fewest(model, half, "float32"),
+            "That fills the whole card: plan for half of it.": _fewest_gpus(model, memory_gb),
+            'That is for float32: pass precision="mixed".': _fewest_gpus(model, half, "float32"),
         }
         expect(got, want, f"For the arguments {case}, the count", mistakes=mistakes)
 
@@ -161,13 +163,13 @@ def exercise_4(answer: Answer) -> None:
 def exercise_5(answer: Answer) -> None:
     """Rehearse a plan's choices in order, and stop at the first that leaves a margin."""
     choices = plan(GPTConfig(100, 8, 8, 2048, 512), 4, 16, precision="mixed", batch_size=64)
-    for shares in [(1.2, 0.9, 0.77, 0.74), (0.7,), (0.8, 0.6)]:
-        _judge_choice(answer, choices, shares)
+    for fractions in [(1.2, 0.9, 0.77, 0.74), (0.7,), (0.8, 0.6)]:
+        _check_choice(answer, choices, fractions)
 
 
 def exercise_6(answer: Answer) -> None:
     """Randomly shifted images, as a function of the seed and the step."""
-    images = np.arange(1, 1 + 50 * 5 * 7, dtype=np.float32).reshape(50, 5, 7)  # no pixel twice
+    images = np.arange(1, 1 + 50 * 5 * 7, dtype=np.float32).reshape(50, 5, 7)  # Pixels are unique.
     labels = np.arange(50) % 7
     data: PyTree = {"images": images.copy(), "labels": labels.copy()}
     moves = [(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1)]
@@ -223,7 +225,7 @@ def exercise_7(answer: Answer) -> None:
 
     data = {"images": images.copy(), "labels": labels.copy()}
     result = answer(data, size, layers, _SGD, find_devices(6), dict(mesh))
-    strategy, batches = _pair(result, "strategy, batches")
+    strategy, batches = require_tuple(result, 2, "Return two things: `strategy, batches`.")
     if not (isinstance(strategy, Strategy) and callable(batches)):
         raise Wrong("Return what `ddpkit.parallelize` gives, and then a function of the step.")
     if {axis: n for axis, n in strategy.mesh.shape.items() if n > 1} != mesh:
@@ -249,8 +251,8 @@ def exercise_7(answer: Answer) -> None:
             ),
         }
         batch = batches(step)
-        _judge_on_one_device(strategy.loss_fn, params, batch, want, mistakes)
-        loss, grads = _step(strategy, params, batch)
+        _check_on_one_device(strategy.loss_fn, params, batch, want, mistakes)
+        loss, grads = _sgd_step(strategy, params, batch)
         if not np.isclose(loss, want, rtol=_TOLERANCE):
             raise Wrong(
                 "The loss is right on one device, and wrong once the matrices are cut. The partial "
@@ -274,8 +276,8 @@ _NOT_RESUMABLE = (
 )
 
 
-class _Counter(Split):
-    """Counts the numbers that would be summed over the devices, backward and forward."""
+class _CountingSplit(Split):
+    """Counts the elements that would be all-reduced: backward by `enter`, forward by `leave`."""
 
     entered = left = 0
 
@@ -292,19 +294,13 @@ def _normals(rng: np.random.Generator, **shapes: tuple[int, ...]) -> dict[str, n
     return {name: 0.5 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
-def _pair(result: Any, names: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise Wrong(f"Return two things: `{names}`.")
-    return result
-
-
-def _step(strategy: Strategy, params: PyTree, batch: Batch) -> tuple[float, PyTree]:
+def _sgd_step(strategy: Strategy, params: PyTree, batch: Batch) -> tuple[float, PyTree]:
     """The loss and the gradient of one step of `_SGD`."""
     state, metrics = strategy.step(strategy.place(params), strategy.place_batch(batch), probe=False)
     return float(metrics["loss"]), jax.tree.map(np.subtract, params, strategy.gather(state))
 
 
-def _judge_on_one_device(
+def _check_on_one_device(
     loss_fn: Any, params: PyTree, batch: Batch, want: Any, mistakes: dict[str, Any]
 ) -> None:
     """The loss must be the right weighted mean, of examples that do not see each other."""
@@ -318,16 +314,16 @@ def _judge_on_one_device(
     weight = batch.get("weight") if isinstance(batch, dict) else None
     expect(np.average(losses, weights=weight), want, "On one device, the loss", mistakes=mistakes)
     others = np.arange(len(losses))[::-1] // 2  # half of the examples, twice each and backward
-    elsewhere = losses_of(params, jax.tree.map(lambda x: np.asarray(x)[others], batch))
-    if not np.allclose(elsewhere, losses[others], rtol=_TOLERANCE, atol=1e-6):
+    regrouped = losses_of(params, jax.tree.map(lambda x: np.asarray(x)[others], batch))
+    if not np.allclose(regrouped, losses[others], rtol=_TOLERANCE, atol=1e-6):
         raise Wrong(
             "It is right on one device, but an example's loss depends on the others, and a device "
             "has only some of them. Do whatever needs the whole batch on the host, as you make it."
         )
 
 
-def _judge_choice(answer: Answer, choices: Plan, shares: tuple[float, ...]) -> None:
-    """A made-up compiler finds that the first choices take these `shares` of a card of 16 GB."""
+def _check_choice(answer: Answer, choices: Plan, fractions: tuple[float, ...]) -> None:
+    """A mock compiler reports that the first choices take these fractions of a 16 GB GPU."""
     known, tried = [(choice.how.strategy, choice.options) for choice in choices], []
 
     def rehearse(name: str, **options: Any) -> SimpleNamespace:
@@ -339,24 +335,24 @@ def _judge_choice(answer: Answer, choices: Plan, shares: tuple[float, ...]) -> N
                 "`choice.how.strategy`, and all of `choice.options`."
             )
         tried.append(place := known.index((name, options)))
-        share = shares[place] if place < len(shares) else 0.5
-        return SimpleNamespace(peak_bytes=round(16e9 * share), fits=share <= 1)
+        fraction = fractions[place] if place < len(fractions) else 0.5
+        return SimpleNamespace(peak_bytes=round(16e9 * fraction), fits=fraction <= 1)
 
     got = answer(choices, rehearse, 16)
     if got not in choices:
         raise Wrong("Return one of the plan's choices.")
-    place, right = choices.index(got), len(shares) - 1
+    place, right = choices.index(got), len(fractions) - 1
     if place not in tried:
         raise Wrong("It returns a choice that it has not rehearsed.")
     if place < right:
-        raise Wrong(f"That choice takes {shares[place]:.0%} of the card, and JAX has only 75%.")
+        raise Wrong(f"That choice takes {fractions[place]:.0%} of the card, and JAX has only 75%.")
     if place > right:
-        raise Wrong(f"An earlier choice fits too, in {shares[right]:.0%} of the card.")
-    if len(tried) > len(shares):
+        raise Wrong(f"An earlier choice fits too, in {fractions[right]:.0%} of the card.")
+    if len(tried) > len(fractions):
         raise Wrong("Each rehearsal is a compilation: stop at the first choice that fits.")
 
 
-def _fewest(model: GPTConfig, memory_gb: float, precision: str = "mixed") -> int:
+def _fewest_gpus(model: GPTConfig, memory_gb: float, precision: str = "mixed") -> int:
     count = 1
     while not plan(model, count, memory_gb, precision=precision, batch_size=256)[0].fits:
         count *= 2

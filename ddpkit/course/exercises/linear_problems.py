@@ -4,7 +4,7 @@ import numpy as np
 
 from ddpkit.sharding import PyTree
 
-INPUTS, OUTPUTS = 4, 3  # not the lessons' sizes, so an answer cannot depend on those
+INPUTS, OUTPUTS = 4, 3  # These differ from the lessons' sizes, which an answer must not assume.
 
 
 def normal(seed: int, *shape: int) -> np.ndarray:

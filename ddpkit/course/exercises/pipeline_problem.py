@@ -1,4 +1,4 @@
-"""A small layered model for lesson 13's blank cells, and what a wrong pipeline of it is told."""
+"""A small layered model for lesson 13's blank cells, and the diagnosis of a wrong pipeline."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,7 @@ from ddpkit.course.grading import Answer, Wrong, agrees
 from ddpkit.devices import find_devices
 from ddpkit.sharding import STAGE_AXIS, PyTree, make_mesh
 
-# A layer's matrices are far larger than any h, so that it shows in the traffic if one travels.
+# A layer's matrices are far larger than any h, so the traffic shows if a matrix is sent.
 _VOCAB, _WIDTH, _HIDDEN, _EXAMPLES, _TOKENS = 7, 24, 512, 3, 2
 
 
@@ -34,7 +34,7 @@ def _head(params: PyTree, h: Array, targets: Array) -> Array:
 
 
 def _loss(at_embed: PyTree, params: PyTree, batch: PyTree) -> Array:
-    """On one device. The embedding has its own copy, to tell the tied table's parts apart."""
+    """The reference loss. `at_embed` separates the tied table's two gradient contributions."""
     h = _embed(at_embed, batch["inputs"])
     for layer in range(len(params["blocks"]["up"])):
         h = _block({name: w[layer] for name, w in params["blocks"].items()}, h)
@@ -44,7 +44,7 @@ def _loss(at_embed: PyTree, params: PyTree, batch: PyTree) -> Array:
 _one_device = jax.jit(jax.value_and_grad(_loss, (0, 1)))
 
 
-class Problem:
+class PipelineProblem:
     """A model with `layers` layers on each of `stages` stages, and `count` microbatches for it."""
 
     h_bytes = _EXAMPLES * _TOKENS * _WIDTH * 4
@@ -63,8 +63,14 @@ class Problem:
             "bias": normal(depth, _HIDDEN),
             "down": normal(depth, _HIDDEN, _WIDTH) / 50,
         }
-        ends = {"table": normal(_VOCAB, _WIDTH), "offset": normal(_WIDTH), "scale": normal(_WIDTH)}
-        self.weights: PyTree = {name: x / 2 for name, x in ends.items()} | {"blocks": blocks}
+        outer_params = {
+            "table": normal(_VOCAB, _WIDTH),
+            "offset": normal(_WIDTH),
+            "scale": normal(_WIDTH),
+        }
+        self.weights: PyTree = {name: x / 2 for name, x in outer_params.items()} | {
+            "blocks": blocks
+        }
         tokens = rng.integers(_VOCAB, size=(2, count * _EXAMPLES, _TOKENS), dtype=np.int32)
         self.batch = {"inputs": tokens[0], "targets": tokens[1]}
         self.params = self._placed(self.weights)
@@ -90,13 +96,13 @@ class Problem:
             _one_device(self.weights, self.weights, self.batch)
         )
         if not agrees(loss, right):
-            fault: str | None = self._loss_fault(compiled, loss / right)
+            fault: str | None = self._diagnose_loss(compiled, loss / right)
         else:
             fault = (
-                self._layers_fault(grads["blocks"], at_rest["blocks"])
-                or self._ends_fault(grads, at_embed, at_rest)
-                or _copies_fault(result)
-                or self._traffic_fault(read_traffic(compiled.as_text()))
+                self._diagnose_layer_gradients(grads["blocks"], at_rest["blocks"])
+                or self._diagnose_embedding_and_head(grads, at_embed, at_rest)
+                or _diagnose_replicas(result)
+                or self._diagnose_traffic(read_traffic(compiled.as_text()))
             )
         if fault:
             raise Wrong(f"With {self.stages} stages and {self.count} microbatch(es): {fault}")
@@ -123,7 +129,7 @@ class Problem:
                 "as varying with lax.pcast."
             ) from error
 
-    def _loss_fault(self, compiled: Any, ratio: float) -> str:
+    def _diagnose_loss(self, compiled: Any, ratio: float) -> str:
         # With a table of zeros every loss is ln V, so the result tells how many were added up.
         flat = self._placed(self.weights | {"table": 0 * self.weights["table"]})
         counted = float(compiled(flat, self.batch)[0]) / np.log(_VOCAB) * self.count
@@ -152,7 +158,7 @@ class Problem:
             why = "Are there too few ticks (it takes count + stages - 1), or too large a divisor?"
         return f"the loss counts {counted:.3g} microbatches' losses. {why}"
 
-    def _layers_fault(self, got: PyTree, want: PyTree) -> str | None:
+    def _diagnose_layer_gradients(self, got: PyTree, want: PyTree) -> str | None:
         if agrees(got, want):
             return None
 
@@ -186,7 +192,9 @@ class Problem:
             )
         return f"the loss is right, but the layers' gradient {why}"
 
-    def _ends_fault(self, got: PyTree, at_embed: PyTree, at_head: PyTree) -> str | None:
+    def _diagnose_embedding_and_head(
+        self, got: PyTree, at_embed: PyTree, at_head: PyTree
+    ) -> str | None:
         for name in ("table", "offset", "scale"):
             total = at_embed[name] + at_head[name]
             if agrees(got[name], total):
@@ -202,7 +210,7 @@ class Problem:
             return f'the layers are right, but the gradient of "{name}" {why}'
         return None
 
-    def _traffic_fault(self, traffic: Traffic) -> str | None:
+    def _diagnose_traffic(self, traffic: Traffic) -> str | None:
         if any(op.bytes >= 4 * _WIDTH * _HIDDEN for op in traffic.ops):
             return "the result is right, but whole layers travel. Each must stay on its stage."
         sends = [op for op in traffic.ops if op.kind == PERMUTE and op.bytes >= self.h_bytes]
@@ -219,10 +227,10 @@ class Problem:
         return None
 
 
-def _copies_fault(result: PyTree) -> str | None:
-    """With the check off, JAX takes `P()` on trust: see that the copies really are equal."""
+def _diagnose_replicas(result: PyTree) -> str | None:
+    """With check_vma=False, JAX trusts the spec `P()`, so check that the replicas are equal."""
     for x in jax.tree.leaves(result):
-        copies = [shard.data for shard in x.addressable_shards]
-        if x.is_fully_replicated and not all(agrees(copy, copies[0]) for copy in copies):
+        replicas = [shard.data for shard in x.addressable_shards]
+        if x.is_fully_replicated and not all(agrees(replica, replicas[0]) for replica in replicas):
             return "the first stage has the right result, but the others' copies differ: psum it."
     return None

@@ -38,14 +38,14 @@ def normalise(h: Array, norm: PyTree) -> Array:
 
 
 def attend(q: Array, k: Array, v: Array) -> Array:
-    """One head: each is `(T, F)`."""
+    """Causal attention for one head. Each of `q`, `k` and `v` has the shape `(T, F)`."""
     scores = q @ k.T / q.shape[1] ** 0.5
-    not_ahead = jnp.tri(len(q), dtype=bool)
-    return jax.nn.softmax(jnp.where(not_ahead, scores, -jnp.inf)) @ v
+    causal = jnp.tri(len(q), dtype=bool)
+    return jax.nn.softmax(jnp.where(causal, scores, -jnp.inf)) @ v
 
 
 def block(w: PyTree, h: Array, heads: int = HEADS) -> Array:
-    """One layer's weights, and `h` of shape `(T, width)`."""
+    """Apply the layer whose weights are `w` to `h`, of shape `(T, width)`."""
     qkv = normalise(h, w["attention_norm"]) @ w["qkv"]["kernel"]
     q, k, v = qkv.reshape(len(h), heads, 3, -1).transpose(2, 1, 0, 3)
     results = jax.vmap(attend)(q, k, v).transpose(1, 0, 2).reshape(len(h), -1)
@@ -55,17 +55,17 @@ def block(w: PyTree, h: Array, heads: int = HEADS) -> Array:
 
 
 def embed(params: PyTree, inputs: Array) -> Array:
-    """T tokens give `h`."""
+    """Embed T tokens and their positions, as `(T, width)`."""
     return jnp.asarray(params["tokens"])[inputs] + params["positions"][: len(inputs)]
 
 
 def head(params: PyTree, h: Array, targets: Array) -> Array:
-    """`h` gives T losses."""
+    """Apply the output head to `h`, and return the cross-entropy of each of the T targets."""
     logits = normalise(h, params["final_norm"]) @ params["tokens"].T
     return -jax.nn.log_softmax(logits)[jnp.arange(len(targets)), targets]
 
 
-def window_losses(params: PyTree, inputs: Array, targets: Array) -> Array:
+def sequence_losses(params: PyTree, inputs: Array, targets: Array) -> Array:
     h = embed(params, inputs)
     for layer in range(len(params["blocks"]["qkv"]["kernel"])):
         h = block(jax.tree.map(lambda w, i=layer: w[i], params["blocks"]), h)
@@ -73,4 +73,4 @@ def window_losses(params: PyTree, inputs: Array, targets: Array) -> Array:
 
 
 def batch_loss(params: PyTree, batch: Batch) -> Array:
-    return jax.vmap(window_losses, (None, 0, 0))(params, batch["inputs"], batch["targets"]).mean()
+    return jax.vmap(sequence_losses, (None, 0, 0))(params, batch["inputs"], batch["targets"]).mean()

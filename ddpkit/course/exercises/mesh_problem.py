@@ -1,4 +1,4 @@
-"""The model of lesson 14's blank-cell exercises, and what a wrong gradient on a mesh reveals."""
+"""The model of lesson 14's blank-cell exercises, and the diagnosis of a wrong answer."""
 
 import math
 from collections.abc import Mapping
@@ -14,13 +14,15 @@ from jax.sharding import PartitionSpec as P
 from ddpkit.costs.memory import compiled_memory
 from ddpkit.costs.messages import Collective
 from ddpkit.costs.traffic import traffic
+from ddpkit.course.exercises.common import is_close, require_tuple
 from ddpkit.course.grading import Answer, Wrong, expect
 from ddpkit.devices import find_devices
 from ddpkit.sharding import PyTree
 
 FEATURES, WIDTH, HIDDEN = 5, 48, 192
-NAMES = ("down", "up", "scale", "bias", "table")  # a fault is plainest in the first that shows it
-UNEQUAL_COPIES = {
+# Gradients are checked in this order, because a fault is clearest in the first that it affects.
+NAMES = ("down", "up", "scale", "bias", "table")
+ADVICE_ON_UNEQUAL_REPLICAS = {
     "data": "Each saw other examples, so add them up along data.",
     "stage": "The first and the last stage each find a part of it, so add them up along stage.",
     "tensor": "Is f missing, or on the wrong side of `scale`? It goes straight before `up`.",
@@ -41,10 +43,10 @@ _one_device = jax.jit(jax.value_and_grad(_loss))
 
 
 class MeshProblem:
-    """Random weights and examples for a mesh of `sizes`. Arrays not named in `cuts` are copied."""
+    """Random weights and examples for a mesh. Arrays not in `sharded_specs` are replicated."""
 
     def __init__(
-        self, sizes: Mapping[str, int], cuts: Mapping[str, Any], layers: int, rows: int
+        self, sizes: Mapping[str, int], sharded_specs: Mapping[str, Any], layers: int, rows: int
     ) -> None:
         rng = np.random.default_rng(0)
 
@@ -59,33 +61,33 @@ class MeshProblem:
             "bias": normal(layers, WIDTH, std=0.1),
         }
         self.x, self.y = normal(2, rows, FEATURES)
-        self.sizes, self.specs = sizes, {name: cuts.get(name, P()) for name in self.params}
+        self.sizes, self.specs = sizes, {name: sharded_specs.get(name, P()) for name in self.params}
         self.matrix_bytes = self.params["up"].nbytes + self.params["down"].nbytes
         self.small_bytes = sum(w.nbytes for w in self.params.values()) - self.matrix_bytes
-        self.matrix_part = WIDTH * HIDDEN // (sizes["data"] * sizes["tensor"])  # of one layer
+        # The number of elements in a device's shard of one layer's matrix.
+        self.matrix_shard_size = WIDTH * HIDDEN // (sizes["data"] * sizes["tensor"])
 
-    def run(self, answer: Answer, *more: int) -> "Run":
+    def run(self, answer: Answer, *extra_args: int) -> "Run":
         """The answer's result under `jit`, on a mesh whose axes are explicit."""
         shape = tuple(self.sizes.values())
         find_devices(8)
-        # Simulated even beside GPUs, whose workspaces would swamp the memory of so small a model.
+        # Use simulated devices even where there are GPUs, whose workspaces would dwarf this model.
         grid = np.reshape(jax.devices("cpu")[: math.prod(shape)], shape)
         mesh = Mesh(grid, tuple(self.sizes), axis_types=(AxisType.Explicit,) * len(shape))
         specs = (self.specs, P("data"), P("data"))
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
         arguments = jax.device_put((self.params, self.x, self.y), shardings)
-        step = jax.jit(lambda *arrays: answer(*arrays, mesh, *more))
+        step = jax.jit(lambda *arrays: answer(*arrays, mesh, *extra_args))
         with jax.set_mesh(mesh):
             result, ops = step(*arguments), traffic(step, *arguments).ops
             memory = compiled_memory(step, *arguments)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise Wrong("Return two things: the loss, and the dict of gradients.")
+        require_tuple(result, 2, "Return two things: the loss, and the dict of gradients.")
         return Run(self, mesh, result[0], result[1], ops, memory.temporaries)
 
 
 @dataclass(frozen=True)
 class Run:
-    """What an answer returned, sent and held."""
+    """An answer's results, its collectives and its temporary memory."""
 
     problem: MeshProblem
     mesh: Mesh
@@ -103,50 +105,52 @@ class Run:
             if any(len(set(np.unravel_index(group, shape)[index])) > 1 for group in op.groups)
         ]
 
-    def judge_values(self) -> None:
-        """Raise `Wrong` unless every device has the loss and its own part of the gradient."""
+    def check_values(self) -> None:
+        """Raise `Wrong` unless every device has the loss and its own shard of the gradient."""
         problem = self.problem
         loss, grads = jax.device_get(_one_device(problem.params, problem.x, problem.y))
         try:
             shapes = jax.tree.map(np.zeros_like, jax.device_get((self.loss, self.grads)))
             expect(shapes, jax.tree.map(np.zeros_like, (loss, grads)))
-            self._judge_loss(loss)
+            self._check_loss(loss)
             for name in NAMES:
-                self._judge_placement(name)
+                self._check_sharding(name)
             for name in NAMES:
-                self._judge_gradient(name, grads)
+                self._check_gradient(name, grads)
         except Wrong as wrong:
             layout = ", ".join(f"{axis}={size}" for axis, size in problem.sizes.items())
             raise Wrong(f"On a mesh of {layout}: {wrong}") from None
 
-    def _judge_loss(self, right: Any) -> None:
+    def _check_loss(self, right: Any) -> None:
         problem = self.problem
         if not np.isfinite(self.loss):
             raise Wrong("The loss is NaN or infinite.")
         for axis in problem.sizes:
-            if not self._same_along(self.loss, axis):
-                cure = "Is g missing?" if axis == "tensor" else "Add up the devices' shares of it."
-                raise Wrong(f"The loss differs from device to device along {axis}. {cure}")
-        if _close(self.loss, right):
+            if not self._is_replicated_along(self.loss, axis):
+                advice = (
+                    "Is g missing?" if axis == "tensor" else "Add up the devices' shares of it."
+                )
+                raise Wrong(f"The loss differs from device to device along {axis}. {advice}")
+        if is_close(self.loss, right):
             return
-        partners = problem.sizes["tensor"]
-        if _close(self.loss, _one_device(problem.params, problem.x, problem.y, partners)[0]):
-            raise Wrong(f"`bias` is added {partners} times. Add it after g, not before.")
+        n = problem.sizes["tensor"]
+        if is_close(self.loss, _one_device(problem.params, problem.x, problem.y, n)[0]):
+            raise Wrong(f"`bias` is added {n} times. Add it after g, not before.")
         raise Wrong(
-            self._factor("The loss", self.loss, right)
+            self._explain_scale("The loss", self.loss, right)
             or f"The loss is {float(self.loss):.5g}, where {right:.5g} is right, so look at the "
             "forward pass. Does g add up along tensor? Is each matrix gathered along data, on the "
             "axis that data cuts? In a pipeline, does only the last stage's loss count?"
         )
 
-    def _judge_placement(self, name: str) -> None:
+    def _check_sharding(self, name: str) -> None:
         got, spec = self.grads[name], self.problem.specs[name]
         if not np.isfinite(got).all():
             raise Wrong(f"The gradient of `{name}` holds NaN or infinity.")
         if not got.sharding.is_equivalent_to(NamedSharding(self.mesh, spec), got.ndim):
             raise Wrong(f"The gradient of `{name}` must be cut as its weights are: {spec}.")
         for axis, size in self.problem.sizes.items():
-            same = self._same_along(got, axis)
+            same = self._is_replicated_along(got, axis)
             if axis in spec and size > 1 and same:
                 raise Wrong(
                     f"The gradient of `{name}` was summed along {axis}, which cuts it: devices "
@@ -155,45 +159,41 @@ class Run:
             if axis not in spec and not same:
                 raise Wrong(
                     f"The copies of the gradient of `{name}` differ along {axis}. "
-                    + UNEQUAL_COPIES[axis]
+                    + ADVICE_ON_UNEQUAL_REPLICAS[axis]
                 )
 
-    def _judge_gradient(self, name: str, right: PyTree) -> None:
+    def _check_gradient(self, name: str, right: PyTree) -> None:
         got, what = np.asarray(self.grads[name]), f"The gradient of `{name}`"
-        if _close(got, right[name]):
+        if is_close(got, right[name]):
             return
-        partners = self.problem.sizes["tensor"]
-        last_bias_is_right = _close(np.asarray(self.grads["bias"])[-1], right["bias"][-1])
-        if name == "down" and last_bias_is_right and _close(got[-1], partners * right[name][-1]):
+        n = self.problem.sizes["tensor"]
+        last_bias_is_right = is_close(np.asarray(self.grads["bias"])[-1], right["bias"][-1])
+        if name == "down" and last_bias_is_right and is_close(got[-1], n * right[name][-1]):
             raise Wrong(
-                f"{what} is {partners} times too large in the last layer. Backward, a plain `psum` "
-                "is another `psum`: g must hand its cotangent on unchanged."
+                f"{what} is {n} times too large in the last layer. Backward, a plain "
+                "`psum` is another `psum`: g must hand its cotangent on unchanged."
             )
-        if factor := self._factor(what, got, right[name]):
+        if factor := self._explain_scale(what, got, right[name]):
             raise Wrong(factor)
         expect(got, right[name], what)
 
-    def _factor(self, what: str, got: Any, right: Any) -> str | None:
+    def _explain_scale(self, what: str, got: Any, right: Any) -> str | None:
         """If the size of an axis explains the difference, say which."""
         sizes = self.problem.sizes
         for size in sorted(set(sizes.values()) - {1}):
             axes = " or ".join(axis for axis in sizes if sizes[axis] == size)
-            if _close(got, size * right):
+            if is_close(got, size * right):
                 return (
                     f"{what} is {size} times too large, the size of {axes}. Were equal copies "
                     "added up along it, or is a device's loss more than its share?"
                 )
-            if _close(got, right / size):
+            if is_close(got, right / size):
                 return f"{what} is {size} times too small, the size of {axes}: divided by it twice?"
         return None
 
-    def _same_along(self, array: Any, axis: str) -> bool:
+    def _is_replicated_along(self, array: Any, axis: str) -> bool:
         """Whether neighbours along `axis` hold equal numbers, whatever `out_specs` claimed."""
         held = {shard.device: np.asarray(shard.data) for shard in array.addressable_shards}
         first, *others = np.moveaxis(self.mesh.devices, self.mesh.axis_names.index(axis), 0)
         pairs = (pair for other in others for pair in zip(first.flat, other.flat, strict=True))
-        return all(_close(held[a], held[b]) for a, b in pairs)
-
-
-def _close(got: Any, want: Any) -> bool:
-    return bool(np.abs(np.asarray(got) - want).max() <= 1e-4 * np.abs(want).max())
+        return all(is_close(held[a], held[b]) for a, b in pairs)
