@@ -79,7 +79,8 @@ def test_an_update_that_goes_wrong_after_a_right_gradient(devices):
     techniques = [replace(zero1(), share=shrinking)]
     strategy = ddpkit.parallelize(loss_fn, optax.sgd(0.1), techniques, devices[:3])
     report = ddpkit.check(strategy, PARAMS, BATCH)
-    assert not report and "the gradients agree" in report.cause
+    assert {leaf.kind for leaf in report.leaves if not leaf.agrees} == {"new parameter"}
+    assert "`share` must all-gather" in report.cause
 
 
 def test_compression_is_held_to_a_wider_tolerance(devices):
