@@ -146,6 +146,27 @@ def test_a_label_that_is_ignored_need_not_be_in_the_first_batch(ignored, devices
         first_step(loss_fn, "single", devices, batch=batch, accumulate=2)
 
 
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda x: 1e-3 * x, lambda x: x * -1e-9, jax.jit(lambda x: np.float32(1e-20) * x)],
+    ids=["small", "tiny and negative", "under jit"],
+)
+def test_the_size_of_a_coefficient_does_not_change_the_verdict(scaled, devices):
+    def with_term(term):
+        return lambda p, b: squared(p, b) + scaled(term(p, b))
+
+    with pytest.raises(UsageError, match="rest of its batch"):
+        first_step(with_term(contrastive), "single", devices, accumulate=2)
+    assert_exact(with_term(INNOCENT["indexing"]), "single", devices, accumulate=2)
+
+
+def test_a_mean_over_many_examples_is_not_taken_for_a_small_coefficient(devices):
+    batch = {"x": draw(400, 3), "y": draw(400)}
+    assert_exact(
+        lambda p, b: squared(p, b).sum() * (1 / len(b["x"])), "pmap", devices[:2], batch=batch
+    )
+
+
 INDEPENDENT = {
     "a scalar mean": lambda p, b: squared(p, b).mean(),
     "a penalty": lambda p, b: 2 * squared(p, b).mean() + (p["w"] ** 2).sum(),
@@ -349,10 +370,10 @@ def test_a_missing_enter_or_leave_is_refused_though_zero_weights_hide_it(any_siz
 
 def test_a_pipeline_names_the_true_cause_and_passes_what_is_right(any_size, devices):
     def centred(ends, h, b, _):
-        return (h - h.mean(0)).var(1)
+        return (h - 1e-9 * h.mean(0)).var(1)
 
     def indexed(ends, h, b, _):
-        return h[jnp.arange(len(h)), jnp.int32(b["mask"] > 0)] ** 2
+        return 0.01 * h[jnp.arange(len(h)), jnp.int32(b["mask"] > 0)] ** 2
 
     options = {"mesh": {"data": 2, "stage": 2, "tensor": 2}, "zero": 3, "params": STACK}
     assert_exact(mlp(CUTS, head=indexed), "hybrid", devices, **options)

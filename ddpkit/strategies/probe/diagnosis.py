@@ -26,6 +26,7 @@ from ddpkit.strategies.engine.loss import Work
 from ddpkit.strategies.engine.placement import Placement
 from ddpkit.strategies.engine.state import State
 from ddpkit.strategies.pipeline import shard_by_layer
+from ddpkit.strategies.probe.coefficients import small_coefficients, with_raised
 from ddpkit.strategies.probe.comparison import Trial, differences
 from ddpkit.strategies.probe.independence import PRIME, equations, suspicions
 from ddpkit.strategies.technique import Technique
@@ -161,6 +162,12 @@ class Probe:
         if is_large and CONTEXT_AXIS in placement.mesh.shape and "inputs" in batch:
             length = batch["inputs"].shape[1]
             batch = _resized(batch, min(length, 8 * placement.mesh.shape[CONTEXT_AXIS]), 1, length)
+        if self.needs_whole_batch:
+            # A constant that depends on the batch size is part of a mean, and must stay as it is.
+            small = small_coefficients(self.local_trace) & small_coefficients(
+                self.trace(self.size)[0]
+            )
+            model = with_raised(model, small) if small else model
         if isinstance(model, LayeredModel):
             model = replace(model, unroll=False, remat=is_large)
             if is_large:
