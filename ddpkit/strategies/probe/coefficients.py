@@ -55,5 +55,5 @@ def with_raised(loss_fn: Any, coefficients: Collection[float]) -> Any:
 
 def _factor(equation: Any, x: Any) -> float:
     """The magnitude of the operand `x` if it is a constant factor, and otherwise 0."""
-    is_factor = equation.primitive.name == "mul" and isinstance(x, Literal) and not x.aval.shape
+    is_factor = equation.primitive.name == "mul" and isinstance(x, Literal) and not np.ndim(x.val)
     return float(np.abs(x.val)) if is_factor else 0
