@@ -204,7 +204,7 @@ import itertools, os, signal, numpy as np, optax, ddpkit
 with ddpkit.cluster.join() as job:
     def batches():
         for step in itertools.count():
-            if step == 3 and job.process_id == 1:
+            if step == 30 and job.process_id == 1:  # Batches are fetched ahead of their steps.
                 os.kill(os.getpid(), signal.SIGTERM)
             yield {"x": np.ones(2, np.float32)}
     strategy = ddpkit.parallelize(lambda w, b: (b["x"] * w) ** 2, optax.sgd(0.1), "ddp")

@@ -401,6 +401,21 @@ def test_a_weighted_loss_that_names_the_global_batch_size_is_exact(devices):
     np.testing.assert_allclose(metrics["loss"], want, rtol=1e-5)
 
 
+def test_zero1_with_uneven_shards_is_probed_on_unpadded_parameters(any_size, devices):
+    assert_exact(INNOCENT["indexing"], "zero1", devices[:2], accumulate=2)
+    mesh = {"data": 2, "tensor": 2}
+    assert_exact(mlp(CUTS), "tensor", devices[:4], STACK, mesh=mesh, zero=2)
+
+
+def test_a_term_that_is_nan_on_an_empty_shard_is_refused_even_times_zero(devices):
+    with pytest.raises(UsageError, match="a mean over a mask"):
+        first_step(lambda p, b: squared(p, b) + 0 / b["mask"].sum(), "pmap", devices[:2])
+
+
+def test_a_complex_constant_does_not_stop_the_probe(devices):
+    assert_exact(lambda p, b: abs(INNOCENT["indexing"](p, b) + 2j), "pmap", devices[:2])
+
+
 def test_a_misspelled_name_in_split_axes_is_named_and_its_wrong_step_refused(devices):
     strategy = ddpkit.parallelize(mlp({"block/up": 2}), SGD, "tensor", devices[:2])
     with pytest.warns(
@@ -509,7 +524,8 @@ def exact_or_refused(devices, terms, way, n, size):
     except UsageError as error:
         assert "would not compute what one device does" in str(error)
         assert way[1] or way[0] == "pmap"
-        assert any(term in COUPLED and coefficient != "zero" for term, coefficient in terms)
+        # On an empty shard a masked mean is NaN, and so is its product with zero.
+        assert any(t in COUPLED and (c != "zero" or t == "masked mean") for t, c in terms)
         return
     for step in 1, 2:
         state, _ = strategy.step(state, strategy.place_batch(batch(step)))

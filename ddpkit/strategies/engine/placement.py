@@ -82,11 +82,14 @@ class Placement:
         params = named_leaves(state.params)
         return Layouts(tuple((name, layout_of(name, x.shape)) for name, x in params.items()))
 
+    @property
+    def gathered_axes(self) -> list[str]:
+        """The mesh axes whose techniques all-gather the parameters after each update."""
+        return [technique.axis for technique in self.techniques if technique.share]
+
     def param_specs(self, state: State) -> PyTree:
-        """How the parameters are sharded between steps: as their layouts say, except along an axis
-        whose technique all-gathers them after each update."""
-        gathered_axes = [technique.axis for technique in self.techniques if technique.share]
-        return state.layouts.specs(state.params, without=gathered_axes)
+        """How the parameters are sharded between steps."""
+        return state.layouts.specs(state.params, without=self.gathered_axes)
 
     def pad_batch(self, batch: Batch) -> Batch:
         """A host batch, filled up until the devices and the microbatches divide it."""

@@ -104,7 +104,7 @@ def _programs(trial: Trial, train: bool) -> tuple[Any, Any, float]:
         specs = replace(
             state.map(lambda layout, _: layout.spec), params=placement.param_specs(state)
         )
-        state = state.map(lambda layout, x: layout.pad(x))
+        state = state.map(lambda layout, x: layout.without(placement.gathered_axes).pad(x))
         state = jax.tree.map(lambda x, spec: put(x, NamedSharding(mesh, spec)), state, specs)
         return state, placement.put_batch(placement.pad_batch(batch))
 

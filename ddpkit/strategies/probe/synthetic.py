@@ -1,7 +1,6 @@
 """Made-up weights and batches, so that a verdict on a step depends on no real value."""
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 
 from ddpkit.sharding import PyTree, leaf_name, named_leaves
 from ddpkit.strategies.engine.params import is_inexact
-from ddpkit.strategies.probe.independence import PRIME, equations, literals
+from ddpkit.strategies.probe.independence import equations, literals
 
 # Whether floats are positive, and the range of integers. A loss may be finite on only one of these.
 STYLES = ((False, 0, 8), (False, 0, 2), (True, 1, 3), (True, 0, 2))
@@ -44,19 +43,24 @@ def with_special_values(tree: PyTree, jaxpr: Any) -> Iterator[PyTree]:
     special = {
         (float(value) + offset, np.asarray(value).dtype.kind == "f")
         for equation in equations(jaxpr)
-        for value in literals(equation.invars)
-        if np.ndim(value) == 0 and abs(float(value)) < 2**31 and value != PRIME
         for offset in offsets.get(equation.primitive.name, ())
+        for value in literals(equation.invars)
+        if np.ndim(value) == 0 and np.isrealobj(value) and abs(float(value)) < 2**31
     }
     rng, arrays = np.random.default_rng(0), named_leaves(tree)
-    structure = jax.tree.structure(tree)
-    for (name, x), (value, is_float) in product(arrays.items(), [*sorted(special), (np.nan, True)]):
-        if isinstance(x, np.ndarray) and is_float == is_inexact(x) and name != "1/weight":
-            rows = np.indices(x.shape)[0] if x.ndim else 0
-            # In the first row alone, the shards surely differ. In many rows, they differ by more.
-            for where in rows == 0, rng.random(x.shape) < rng.random(x.shape[:1] or 1)[rows]:
-                changed = np.where(where, value, x).astype(x.dtype)
-                yield jax.tree.unflatten(structure, (arrays | {name: changed}).values())
+    for name, x in arrays.items():
+        if not isinstance(x, np.ndarray) or name == "1/weight":
+            continue
+        rows = np.indices(x.shape)[0] if x.ndim else 0
+        changes = [(rows > 0, 0.0)]  # As a mask, this leaves all shards but one empty.
+        for value, is_float in [*sorted(special), (np.nan, True)]:
+            if is_float == is_inexact(x):
+                # In the first row alone, the shards surely differ. In many, they differ by more.
+                many_rows = rng.random(x.shape) < rng.random(x.shape[:1] or 1)[rows]
+                changes += [(rows == 0, value), (many_rows, value)]
+        for where, value in changes:
+            changed = arrays | {name: np.where(where, value, x).astype(x.dtype)}
+            yield jax.tree.unflatten(jax.tree.structure(tree), changed.values())
 
 
 def perturbed(tree: PyTree, by: float, rng: np.random.Generator) -> PyTree:
