@@ -248,9 +248,9 @@ with cluster.join() as job:
         shape = {"context": 4, "steps": 1, "devices": 2}
         try:
             training.train(training.TrainConfig(init_from="base", data=sys.argv[2], **shape))
-            print(place, "trained", flush=True)
+            print(f"{place} trained\\n", end="", flush=True)  # One write, so that lines do not mix.
         except UsageError as error:
-            print(place, error, flush=True)
+            print(f"{place} {error}\\n", end="", flush=True)
 """
 
 
